@@ -1,0 +1,75 @@
+// The GPU kernels as a library, on device pointers and a stream. Needs no vendor header.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/call.h"
+#include "kernels/weight.h"
+
+namespace blockgemm::gpu {
+
+// What planning needs to know of a GPU. Plain data, so plans can be made and tested without one.
+struct Device {
+  int ordinal = 0;
+  std::string model;
+  int architecture = 0;  // 90 for Hopper
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  int64_t memory_bytes = 0;
+};
+
+// Describes GPU `ordinal` and loads every kernel onto it. NOT_FOUND if it or its driver is missing,
+// FAILED_PRECONDITION if this build has no code for it.
+absl::StatusOr<Device> OpenDevice(int ordinal);
+
+// A weight preshuffled in device memory.
+class PackedWeight final : public Weight {
+ public:
+  static int64_t Bytes(const WeightSpec& spec);
+  // Packs on up to `threads` threads and copies slab by slab, on streams of its own.
+  static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
+                                                            const WeightSource& source,
+                                                            int threads);
+  absl::StatusOr<std::unique_ptr<PackedWeight>> Clone() const;
+
+  PackedWeight(const PackedWeight&) = delete;
+  PackedWeight& operator=(const PackedWeight&) = delete;
+  ~PackedWeight() override;
+
+  int64_t device_bytes() const override { return Bytes(spec()); }
+  bool wide_scales() const override { return wide_scales_; }
+  const void* data() const { return data_; }
+
+ private:
+  PackedWeight(WeightSpec spec, int ordinal) : Weight(std::move(spec)), ordinal_(ordinal) {}
+  absl::Status Allocate();
+
+  int ordinal_;
+  void* data_ = nullptr;
+  bool wide_scales_ = false;
+};
+
+// The valid tactics, fastest first by the cost model.
+std::vector<Tactic> Tactics(const Device& device, const Problem& problem);
+
+// Enough workspace for `m` rows with any tactic, recipe and grouping. Grows with m.
+int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m);
+
+struct LaunchContext {
+  void* workspace = nullptr;  // Aligned to 256 bytes. Its contents do not matter.
+  int64_t workspace_bytes = 0;
+  void* stream = nullptr;  // A cudaStream_t of the weight's device, which must be current.
+};
+
+// Enqueues one product. It neither allocates nor synchronizes, so a graph can capture it.
+// Pointers, options.bias too, are readable by the device and aligned to their element type.
+// `group_rows` has l counts that add up to rows.m; null gives every matrix rows.m / l rows.
+absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic& tactic,
+                  const GemmOptions& options, const Rows& rows, const int32_t* group_rows,
+                  const LaunchContext& context);
+
+}  // namespace blockgemm::gpu
