@@ -1,0 +1,27 @@
+# The CUDA back end, on wherever nvcc is found.
+
+find_program(BLOCKGEMM_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(BLOCKGEMM_NVCC OR CMAKE_CUDA_COMPILER)
+  set(has_nvcc ON)
+else()
+  set(has_nvcc OFF)
+endif()
+option(BLOCKGEMM_CUDA "Build the CUDA back end" ${has_nvcc})
+if(NOT BLOCKGEMM_CUDA)
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND BLOCKGEMM_NVCC)
+  set(CMAKE_CUDA_COMPILER ${BLOCKGEMM_NVCC})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES 90a-real CACHE STRING "GPU architectures to compile for")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+# The static runtime opens the driver on first use, so programs also start on hosts without one.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+# No contraction here either: a kernel that wants a fused multiply-add says fmaf.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xcompiler=-Wall,-ffp-contract=off>")
