@@ -8,7 +8,7 @@ include(cmake/version.cmake)
 include(cmake/testing.cmake)
 
 foreach(directory
-    kernels proto server client/cpp client/checkpoint client/cli
+    kernels proto server client/cpp client/checkpoint client/cli client/python
     tests/support tests/kernels tests/server tests/client tests/bench)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt)
     add_subdirectory(${directory})

@@ -15,12 +15,17 @@ if(NOT CMAKE_CUDA_COMPILER AND BLOCKGEMM_NVCC)
   set(CMAKE_CUDA_COMPILER ${BLOCKGEMM_NVCC})
 endif()
 set(CMAKE_CUDA_ARCHITECTURES 90a-real CACHE STRING "GPU architectures to compile for")
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 # The static runtime opens the driver on first use, so programs also start on hosts without one.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
+
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know nvcc's flag for C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 
 # No contraction here either: a kernel that wants a fused multiply-add says fmaf.
 add_compile_options(
