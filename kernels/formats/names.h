@@ -1,0 +1,37 @@
+// The names that users see and type.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "kernels/call.h"
+#include "kernels/formats/layout.h"
+#include "kernels/formats/types.h"
+
+namespace blockgemm {
+
+inline constexpr std::array kFormats = {Format::kMxfp4,    Format::kNvfp4,      Format::kMxfp8,
+                                        Format::kFp8Block, Format::kFp8Channel, Format::kFp8Tensor};
+
+std::string_view NameOf(Format format);              // "mxfp4", "fp8_block"
+std::string_view NameOf(DType type);                 // "bfloat16", "float16", "float32"
+std::string_view NameOf(Element element);            // "e2m1", "e4m3", "e5m2"
+std::string_view NameOf(ScaleType type);             // "none", "e8m0", "e4m3", "float32"
+std::string_view NameOf(MxRule rule);                // "even", "floor", "rceil"
+std::string_view NameOf(ScaleSource source);         // "row", "call", "given"
+std::string_view NameOf(ScaleKind kind);             // "multiplier", "divisor"
+std::string_view NameOf(Layout layout);              // "row_major", "128x4"
+std::string_view NameOf(Accumulation accumulation);  // "default", "precise", "fast"
+std::string_view NameOf(AccuracyClass accuracy);     // "precise", "narrow"
+
+// The inverse of NameOf, for each enum above. An error starts with `field` and lists the names.
+template <typename Enum>
+absl::StatusOr<Enum> Parse(std::string_view field, std::string_view name);
+
+// "none", "mxfp4:even", "nvfp4:row", "fp8_block:pow2", "fp8_tensor:e5m2:call". ParseActivation
+// reads it back.
+std::string ToString(const Recipe& recipe);
+
+}  // namespace blockgemm

@@ -1,0 +1,38 @@
+// Chooses among the tactics that a back end lists.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/call.h"
+#include "kernels/tuning.h"
+
+namespace blockgemm {
+
+// `groups` counts the matrices that receive rows.
+Problem ProblemOf(const Weight& weight, const Recipe& recipe, int64_t m, int64_t groups = 1,
+                  Accumulation accumulation = Accumulation::kDefault);
+
+// Backend::Tactics, less those that a batch-invariant weight cannot use: it keeps, at every m, the
+// order of summation that the heuristic chooses at 64 rows in one group. Never empty.
+std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,
+                                 bool batch_invariant);
+
+struct TacticRequest {
+  std::string_view name;  // The call's own choice, if not empty.
+  bool batch_invariant = false;
+  // Only tactics of this order, for a merged launch or a slice that must keep each row's bits.
+  std::optional<int> order;
+};
+
+// The call's own tactic, else a tuned one, else the heuristic's. INVALID_ARGUMENT, with the valid
+// names, if the request allows none.
+absl::StatusOr<Tactic> ChooseTactic(const Backend& backend, const Problem& problem,
+                                    const TacticRequest& request = {},
+                                    const TuningTable* tuned = nullptr);
+
+}  // namespace blockgemm
