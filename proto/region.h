@@ -1,0 +1,124 @@
+// The layout of a shared-memory region, and how a call passes through it. Standard C++ only.
+//
+// A region carries one call at a time:
+//   1. The client puts the operands in the data area and a serialized GemmStreamRequest in
+//      `request`, then adds one to `submitted`. If `server_asleep` is set, it also sends a byte on
+//      the region's socket.
+//   2. The server copies the request before it checks it, writes Y to the data area and a
+//      GemmStreamResponse to `reply`, then sets `answered` to `submitted`. If `client_asleep` is
+//      set, it wakes the futex at `answered`.
+// Until the two counters agree again, the server may read and write the spans that the call named.
+// Each side learns of the other's death from the socket.
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <ctime>
+#include <string_view>
+#include <utility>
+
+namespace blockgemm {
+
+inline constexpr uint32_t kRegionMagic = 0x31'4D'47'42;  // "BGM1"
+inline constexpr size_t kRegionDataOffset = size_t{128} << 10;
+inline constexpr size_t kRegionTicketBytes = 32;
+
+// Each side's words share a cache line with the start of its message, and with nothing that the
+// other side writes.
+struct RegionHeader {
+  uint32_t magic;
+  std::atomic<uint32_t> server_asleep;
+
+  alignas(128) std::atomic<uint32_t> client_asleep;
+  std::atomic<uint32_t> cancelled;  // The value of `submitted` for a call that is no longer wanted.
+
+  alignas(128) std::atomic<uint32_t> submitted;
+  std::atomic<uint32_t> request_bytes;
+  std::array<char, size_t{96} << 10> request;
+
+  alignas(128) std::atomic<uint32_t> answered;
+  std::atomic<uint32_t> reply_bytes;
+  std::array<char, size_t{16} << 10> reply;
+};
+static_assert(sizeof(RegionHeader) <= kRegionDataOffset);
+
+// Returns when woken, when `timeout` has passed, or at once unless `word` holds `expected`.
+inline void FutexWait(const std::atomic<uint32_t>& word, uint32_t expected,
+                      std::chrono::nanoseconds timeout) {
+  const timespec relative = {.tv_sec = timeout.count() / 1'000'000'000,
+                             .tv_nsec = timeout.count() % 1'000'000'000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, expected, &relative, nullptr, 0);
+}
+
+inline void FutexWake(const std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+}
+
+inline void SpinPause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A name in the abstract namespace of Unix sockets.
+class AbstractAddress {
+ public:
+  explicit AbstractAddress(std::string_view name)
+      : name_bytes_(name.copy(address_.sun_path + 1, sizeof(address_.sun_path) - 1)) {}
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
+  socklen_t size() const {
+    return static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name_bytes_);
+  }
+
+ private:
+  sockaddr_un address_ = {.sun_family = AF_UNIX};
+  size_t name_bytes_;
+};
+
+// The one-byte message that carries a region's descriptor.
+struct DescriptorMessage {
+  DescriptorMessage() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+
+  char byte = 0;
+  iovec body = {.iov_base = &byte, .iov_len = 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
+  msghdr header = {.msg_iov = &body,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = control.size()};
+};
+
+class FileDescriptor {
+ public:
+  explicit FileDescriptor(int number = -1) : number_(number) {}
+  FileDescriptor(FileDescriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~FileDescriptor() {
+    if (valid()) close(number_);
+  }
+
+  bool valid() const { return number_ >= 0; }
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+}  // namespace blockgemm
