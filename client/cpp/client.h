@@ -1,0 +1,117 @@
+// The C++ client. Failures carry the status codes that blockgemm.proto lists.
+//
+//   auto client = blockgemm::Client::Connect("127.0.0.1:50051");
+//   client->Upload({.name = "w", .weight = DenseWeight{{DType::kF32, {n, k}, BytesOf(w)}}});
+//   auto result = client->Gemm({.weight = "w", .x = Tensor{DType::kF32, {m, k}, BytesOf(x)}});
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "proto/messages.h"
+
+namespace blockgemm {
+
+struct ClientOptions {
+  // Sends Gemm through shared memory, and over gRPC only when a call does not fit a region. Needs
+  // a server on this host that runs with --shm.
+  bool shm = false;
+  // For each RPC other than calls, uploads and Tune.
+  absl::Duration timeout = absl::Seconds(30);
+};
+
+struct CallOptions {
+  // Where Y goes, if not empty; it must be large enough. Otherwise the result owns Y.
+  MutableBytes out;
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
+// An upload in progress, for one thread. Destroying it before Finish leaves the server as it was.
+class Uploader {
+ public:
+  virtual ~Uploader() = default;
+  // Sends bytes of a part, in any order and of any size, and does not keep them.
+  virtual absl::Status Write(UploadPart part, int64_t offset, Bytes data) = 0;
+  virtual absl::StatusOr<WeightInfo> Finish() = 0;
+};
+
+// Pipelined calls over gRPC. One thread may send while another receives. A single thread that does
+// both should keep at most Limits::stream_depth calls in flight, since the server stops reading
+// while its replies go unread. Destroying the stream cancels what is left.
+class GemmStream {
+ public:
+  struct Reply {
+    uint64_t id = 0;
+    absl::StatusOr<GemmResult> result;
+  };
+
+  virtual ~GemmStream() = default;
+  // Returns the call's id; they count from 0. The operands are free on return, and `options.out`
+  // when the reply has come. If the stream has ended, Finish says why.
+  virtual absl::StatusOr<uint64_t> Send(const GemmRequest& request,
+                                        const CallOptions& options = {}) = 0;
+  // Calls already sent are still answered.
+  virtual void CloseSend() = 0;
+  // The next reply, in any order, or nothing once the stream has ended.
+  virtual std::optional<Reply> Receive() = 0;
+  // Closes the stream, discards unread replies and returns how it ended. Not during another method.
+  virtual absl::Status Finish() = 0;
+};
+
+// Shared memory in which a caller writes X and reads Y without a copy. For one thread at a time.
+class SharedRegion {
+ public:
+  virtual ~SharedRegion() = default;
+  // The caller's part, which the server never writes. Page-aligned.
+  virtual MutableBytes input() const = 0;
+  // Operands in input() or in the last result are used where they are, and others are copied.
+  // Without `options.out`, the result's Y lies in the region and lasts until the next call.
+  virtual absl::StatusOr<GemmResult> Gemm(const GemmRequest& request,
+                                          const CallOptions& options = {}) = 0;
+};
+
+// Thread-safe. Copies share one connection.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Only `options.shm` makes this wait for the server.
+  static absl::StatusOr<Client> Connect(std::string_view address,
+                                        const ClientOptions& options = {});
+
+  // Sends the tensors in small chunks, so they may be mapped files of any size.
+  absl::StatusOr<WeightInfo> Upload(const UploadRequest& request) const;
+  // Sends whatever bytes the request's tensors have, which may be none. Write sends the rest.
+  absl::StatusOr<std::unique_ptr<Uploader>> BeginUpload(const UploadRequest& request) const;
+  absl::StatusOr<WeightInfo> Get(std::string_view name) const;
+  absl::StatusOr<std::vector<WeightInfo>> List(std::string_view prefix = {}) const;
+  absl::Status Delete(std::string_view name) const;
+
+  absl::StatusOr<GemmResult> Gemm(const GemmRequest& request,
+                                  const CallOptions& options = {}) const;
+  std::unique_ptr<GemmStream> OpenStream() const;
+  // `input_bytes` of the region are the caller's, and the rest holds Y and copied operands.
+  absl::StatusOr<std::unique_ptr<SharedRegion>> OpenRegion(int64_t input_bytes) const;
+
+  absl::StatusOr<TacticList> ListTactics(const TacticQuery& query) const;
+  // Times every valid tactic and returns the fastest one's name. With `keep` the server uses it.
+  absl::StatusOr<std::string> Tune(
+      const TacticQuery& query, bool keep,
+      const std::function<void(const TuneProgress&)>& on_progress = {}) const;
+
+  absl::StatusOr<ServerInfo> Info() const;
+
+ private:
+  struct Connection;
+  explicit Client(std::shared_ptr<Connection> connection);
+
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace blockgemm

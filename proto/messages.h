@@ -1,0 +1,172 @@
+// The wire contract as plain C++, shared by the client's interface and the server's engine.
+// blockgemm.proto documents every field. Tensors borrow their bytes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "kernels/activation.h"
+#include "kernels/call.h"
+#include "kernels/formats/layout.h"
+#include "kernels/formats/types.h"
+#include "kernels/weight.h"
+
+namespace blockgemm {
+
+using Bytes = absl::Span<const uint8_t>;
+using MutableBytes = absl::Span<uint8_t>;
+using Dims = absl::InlinedVector<int64_t, 3>;
+
+// The bytes of a vector, an array, a string or a span.
+template <typename Container>
+Bytes BytesOf(const Container& values) {
+  return {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(*values.data())};
+}
+
+// Row-major and unpadded.
+struct Tensor {
+  DType type = DType::kBf16;
+  Dims shape;
+  Bytes data;
+};
+
+struct QuantizedTensor {
+  Format format = Format::kMxfp4;
+  std::optional<Element> element;  // Default: the format's.
+  Dims shape;                      // In values, not bytes.
+  Bytes data;
+  Layout data_layout = Layout::kRowMajor;
+  Bytes scales;
+  Layout scale_layout = Layout::kRowMajor;
+  GlobalScales global_scale;          // Default 1. A weight may also have [l, segments].
+  std::vector<int64_t> segment_rows;  // Weights only.
+};
+
+// A weight for the server to quantize.
+struct DenseWeight {
+  Tensor values;
+  Format format = Format::kMxfp4;
+  std::optional<Element> element;
+  GlobalScales global_scale;  // Default: measured.
+  std::vector<int64_t> segment_rows;
+};
+
+struct UploadRequest {
+  std::string name;
+  std::variant<DenseWeight, QuantizedTensor> weight;  // [n, k] or [l, n, k]
+  std::optional<Tensor> bias;                         // [n] or [l, n]
+  ActivationRequest activation;                       // One input scale, or one per matrix.
+  bool batch_invariant = false;
+};
+
+enum class UploadPart : uint8_t { kData, kScales, kBias };
+
+struct WeightInfo {
+  std::string name;
+  std::string version;
+  WeightShape shape;
+  Activation activation;
+  bool batch_invariant = false;
+  bool has_bias = false;
+  GlobalScales global_scale;
+  std::vector<int64_t> segment_rows;
+  int64_t device_bytes = 0;
+};
+
+struct GemmRequest {
+  std::string weight;
+  std::variant<Tensor, QuantizedTensor> x;  // [m, k]
+  std::optional<DType> output_type;         // Default: that of X, or bf16 for a quantized X.
+  float alpha = 1.0F;
+  std::optional<float> beta;  // Default 1 with C.
+  std::optional<Tensor> c;
+  std::optional<Tensor> bias;
+  std::vector<int64_t> group_rows;
+  ActivationRequest activation;
+  Accumulation accumulation = Accumulation::kDefault;
+  std::string tactic;
+  std::string version;
+};
+
+struct Timings {
+  absl::Duration queue;
+  absl::Duration copy_in;
+  absl::Duration device;
+  absl::Duration copy_out;
+  absl::Duration total;
+};
+
+struct GemmResult {
+  Tensor y;
+  std::shared_ptr<const void> storage;  // Keeps y alive, unless y lies in the caller's memory.
+  std::string version;
+  std::string tactic;
+  Timings timings;
+  int merged_calls = 0;
+};
+
+struct TacticQuery {
+  std::variant<std::string, WeightShape> weight;  // A name, or a weight that need not exist.
+  int64_t m = 1;
+  ActivationRequest activation;
+  Accumulation accumulation = Accumulation::kDefault;
+};
+
+struct TacticInfo {
+  std::string name;
+  AccuracyClass accuracy = AccuracyClass::kPrecise;
+  int64_t workspace_bytes = 0;
+  int order = 0;
+};
+
+struct TacticList {
+  std::vector<TacticInfo> tactics;  // The heuristic's choice first.
+  std::string chosen;               // What a call that names no tactic gets now.
+};
+
+struct TuneProgress {
+  TacticInfo tactic;
+  absl::Duration time;
+  int completed = 0;
+  int total = 0;
+  std::string best;  // So far.
+};
+
+struct Limits {
+  int64_t max_message_bytes = 0;
+  int64_t max_in_flight_bytes = 0;
+  int64_t max_weight_bytes = 0;
+  int64_t max_upload_bytes = 0;
+  int64_t max_rpcs = 0;
+  int64_t stream_depth = 0;
+  int64_t max_merge = 0;
+  int64_t max_m = 0;
+  int64_t max_n = 0;
+  int64_t max_k = 0;
+  int64_t max_l = 0;
+  int64_t max_shm_regions = 0;
+  int64_t shm_region_bytes = 0;
+  int64_t max_metric_shapes = 0;
+};
+
+struct ServerInfo {
+  std::string build;
+  std::string instance_id;
+  std::string device;
+  std::string device_model;
+  std::vector<Format> formats;
+  int64_t device_memory_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t weight_count = 0;
+  bool shared_memory = false;
+  Limits limits;
+};
+
+}  // namespace blockgemm
