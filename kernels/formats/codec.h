@@ -57,13 +57,18 @@ BLOCKGEMM_HOST_DEVICE constexpr ElementInfo InfoOf(Element element) {
 // The nearest value of an element type, ties to the even code, saturating. Zero loses its sign.
 // Adding a constant whose last place is the grid's step makes the float adder do the rounding.
 BLOCKGEMM_HOST_DEVICE float RoundToGrid(float value, const ElementInfo& grid) {
-  const float clamped = fminf(fmaxf(value, -grid.max), grid.max);
-  const float binade =
-      fmaxf(FloatFromBits(BitsOf(clamped) & kInfinityBits), PowerOfTwo(grid.min_exponent));
+  const float least_normal = PowerOfTwo(grid.min_exponent);
   const float magic = 1.5F * PowerOfTwo(23 - grid.mantissa_bits);
 #ifdef __CUDA_ARCH__
+  const float clamped = fminf(fmaxf(value, -grid.max), grid.max);
+  const float binade = fmaxf(FloatFromBits(BitsOf(clamped) & kInfinityBits), least_normal);
   return fmaf(binade, -magic, fmaf(binade, magic, clamped));  // The products are exact.
 #else
+  // On a host fminf and fmaxf are library calls, which keep a loop from being vectorized.
+  const float raised = value > -grid.max ? value : -grid.max;
+  const float clamped = raised < grid.max ? raised : grid.max;
+  const float own_binade = FloatFromBits(BitsOf(clamped) & kInfinityBits);
+  const float binade = own_binade > least_normal ? own_binade : least_normal;
   return (clamped + binade * magic) - binade * magic;
 #endif
 }
