@@ -1,14 +1,35 @@
 # Formats, the reference and the back ends, without gRPC or protobuf.
 
 add_library(blockgemm_kernels STATIC
+  activation.cc
+  backend.cc
+  cpu/backend.cc
+  cpu/multiply.cc
+  cpu/packed_weight.cc
+  cpu/prepare.cc
+  formats/layout.cc
+  formats/names.cc
+  formats/quantize.cc
   parallel.cc
-)
+  reference/reference.cc
+  slab_check.cc
+  source.cc
+  tactics.cc
+  tuning.cc
+  weight.cc)
+# Loops over single values that the compiler vectorizes once comparisons need not trap. Neither
+# option changes a result.
+set_source_files_properties(cpu/backend.cc cpu/prepare.cc formats/quantize.cc slab_check.cc
+  PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-trapping-math")
 # The recipes are inline, so whoever includes them must also round after every operation.
 target_compile_options(blockgemm_kernels PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+# GCC 12 takes the copy of an empty absl::InlinedVector for a read of uninitialized memory.
+target_compile_options(blockgemm_kernels
+  PUBLIC $<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>>)
 target_link_libraries(blockgemm_kernels
   PUBLIC absl::function_ref absl::inlined_vector absl::span absl::status absl::statusor
-    absl::strings absl::synchronization absl::time Threads::Threads
-  PRIVATE absl::str_format hwy::hwy $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+    absl::str_format absl::strings absl::synchronization absl::time Threads::Threads
+  PRIVATE hwy::hwy $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 if(BLOCKGEMM_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
   add_subdirectory(gpu)

@@ -3,9 +3,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
-#include <vector>
 
 namespace blockgemm {
 
@@ -16,16 +13,56 @@ int ThreadsOrCores(int threads) {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
-void ParallelFor(int64_t count, int threads, absl::FunctionRef<void(int64_t, int)> body) {
-  std::atomic<int64_t> next = 0;
-  const auto work = [&](int thread) {
-    for (int64_t index = next++; index < count; index = next++) body(index, thread);
-  };
-  std::vector<std::jthread> helpers;
-  for (int thread = 1; thread < threads && thread < count; ++thread) {
-    helpers.emplace_back(work, thread);
+ThreadPool::ThreadPool(int threads) {
+  for (int thread = 1; thread < threads; ++thread) {
+    helpers_.emplace_back([this, thread] { Help(thread); });
   }
-  work(0);
+}
+
+ThreadPool::~ThreadPool() {
+  const absl::MutexLock lock(&mutex_);
+  stopping_ = true;
+}
+
+void ThreadPool::Loop::Work(int thread) {
+  for (int64_t index = next++; index < count; index = next++) body(index, thread);
+}
+
+void ThreadPool::Run(int64_t count, int64_t max_threads, LoopBody body) {
+  Loop loop{count, body};
+  {
+    const absl::MutexLock lock(&mutex_);
+    loop_ = &loop;
+    vacancies_ = std::min(count, max_threads) - 1;
+  }
+  loop.Work(0);
+  // A helper that has not woken by now is not waited for.
+  const absl::MutexLock lock(&mutex_);
+  vacancies_ = 0;
+  const auto idle = [this] { return working_ == 0; };
+  mutex_.Await(absl::Condition(&idle));
+  loop_ = nullptr;
+}
+
+void ThreadPool::Help(int thread) {
+  const auto needed = [this] { return stopping_ || vacancies_ > 0; };
+  const absl::MutexLock lock(&mutex_);
+  while (true) {
+    mutex_.Await(absl::Condition(&needed));
+    if (stopping_) return;
+    Loop* loop = loop_;
+    --vacancies_;
+    ++working_;
+    mutex_.Unlock();
+    loop->Work(thread);
+    mutex_.Lock();
+    vacancies_ = 0;  // Every index has been handed out.
+    --working_;
+  }
+}
+
+void ParallelFor(int64_t count, int threads, LoopBody body) {
+  ThreadPool(static_cast<int>(std::min<int64_t>(count, threads))).Run(count, threads, body);
 }
 
 }  // namespace blockgemm

@@ -11,6 +11,11 @@
 
 namespace blockgemm {
 
+// Bytes in one unpadded row of block scales.
+constexpr int64_t ScaleBytesPerRow(Format format, int64_t k) {
+  return ScalesPerRow(format, k) * SizeOf(InfoOf(format).scale_type);
+}
+
 // Reads out.size() values, starting with value number `first`.
 void DecodeDense(DType type, const void* values, int64_t first, absl::Span<float> out);
 // Rounds to nearest, ties to even, and writes from value number `first` on.

@@ -58,7 +58,7 @@ class Product {
   std::vector<Expected> All(int threads = 0) const;
 
  private:
-  Expected Dot(int64_t row, int64_t column, const std::vector<double>& w) const;
+  Expected Dot(int64_t row, int64_t column, const std::vector<double>& w, double abs_w) const;
 
   const Matrices& weight_;
   double alpha_;

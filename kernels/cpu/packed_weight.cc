@@ -1,0 +1,114 @@
+#include "kernels/cpu/packed_weight.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_format.h"
+#include "hwy/cache_control.h"
+#include "kernels/formats/codec.h"
+#include "kernels/formats/quantize.h"
+#include "kernels/segments.h"
+#include "kernels/status.h"
+
+namespace blockgemm::cpu {
+namespace {
+
+int64_t TileBytes(const WeightShape& shape) {
+  const TileLayout layout(shape);
+  return shape.l * CeilDiv(shape.n, kPanelRows) * layout.tiles_per_panel * layout.bytes;
+}
+
+// Copies a row's cells to its lane of a panel: `per_tile` cells to each tile, kPanelRows apart.
+template <int64_t kCellBytes>
+void Scatter(const uint8_t* row, int64_t row_bytes, int64_t per_tile, int64_t tile_bytes,
+             uint8_t* lane) {
+  for (int64_t done = 0; done < row_bytes; lane += tile_bytes) {
+    for (int64_t cell = 0; cell < per_tile && done < row_bytes; ++cell, done += kCellBytes) {
+      uint8_t* target = lane + cell * kPanelRows * kCellBytes;
+      if (done + kCellBytes <= row_bytes) {
+        std::memcpy(target, row + done, kCellBytes);
+      } else {
+        *target = row[done];  // Half a word ends the row.
+      }
+    }
+  }
+}
+
+}  // namespace
+
+TileLayout::TileLayout(const WeightShape& shape)
+    : element(shape.element),
+      scale_type(InfoOf(shape.format).block_k == 0 ? ScaleType::kNone
+                                                   : InfoOf(shape.format).scale_type),
+      block_k(scale_type == ScaleType::kNone ? kTileK : InfoOf(shape.format).block_k),
+      code_bytes(kPanelRows * CodeBytesPerRow(element, kTileK)),
+      bytes(code_bytes + kPanelRows * (kTileK / block_k) * SizeOf(scale_type)),
+      tiles_per_panel(CeilDiv(shape.k, kTileK)) {}
+
+PackedWeight::PackedWeight(const WeightSpec& spec)
+    : Weight(spec),
+      layout_(spec.shape),
+      tiles_(hwy::AllocateAligned<uint8_t>(TileBytes(spec.shape))) {}
+
+int64_t PackedWeight::Bytes(const WeightShape& shape) {
+  return TileBytes(shape) + shape.l * shape.n * SizeOf(DType::kF32);
+}
+
+absl::StatusOr<std::unique_ptr<Weight>> PackedWeight::Load(const WeightSource& source,
+                                                           int threads) {
+  const WeightShape& shape = source.spec().shape;
+  std::unique_ptr<PackedWeight> weight(new PackedWeight(source.spec()));
+  if (weight->tiles_ == nullptr) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the host has no room for a weight of %d bytes", Bytes(shape)));
+  }
+  weight->row_scales_.resize(shape.l * shape.n);
+  BLOCKGEMM_RETURN_IF_ERROR(ForEachSlab(source, threads, [&](const WeightSlab& slab, int) {
+    weight->Pack(slab);
+    return absl::OkStatus();
+  }));
+  return weight;
+}
+
+int64_t PackedWeight::Offset(int64_t matrix, int64_t row) const {
+  const int64_t panel = matrix * CeilDiv(spec().shape.n, kPanelRows) + row / kPanelRows;
+  return panel * layout_.tiles_per_panel * layout_.bytes;
+}
+
+void PackedWeight::Pack(const WeightSlab& slab) {
+  static_assert(kSlabRows % kPanelRows == 0, "threads must not share a panel");
+  const WeightShape& shape = spec().shape;
+  const FormatInfo info = InfoOf(shape.format);
+  const int64_t code_bytes = CodeBytesPerRow(shape.element, shape.k);
+  const int64_t scale_bytes = ScaleBytesPerRow(shape.format, shape.k);
+  const int64_t words = layout_.code_bytes / kPanelRows / 2;
+  const int64_t blocks = kTileK / layout_.block_k;
+
+  for (int64_t i = 0; i < slab.rows; ++i) {
+    const int64_t row = slab.first_row + i;
+    const int64_t lane = row % kPanelRows;
+    uint8_t* panel = &tiles_[Offset(slab.matrix, row)];
+    if (lane == 0) std::fill_n(panel, layout_.tiles_per_panel * layout_.bytes, 0);
+    Scatter<2>(&slab.codes[i * code_bytes], code_bytes, words, layout_.bytes, panel + 2 * lane);
+
+    const uint8_t* scales = slab.scales.data() + i / info.block_rows * scale_bytes;
+    uint8_t* scale_lane = panel + layout_.code_bytes + lane * SizeOf(layout_.scale_type);
+    auto row_scale = static_cast<float>(GlobalMultiplier(spec(), slab.matrix, row));
+    if (layout_.scale_type == ScaleType::kNone) {
+      row_scale *= ScaleAt(info.scale_type, scales, 0);
+    } else if (layout_.scale_type == ScaleType::kF32) {
+      Scatter<4>(scales, scale_bytes, blocks, layout_.bytes, scale_lane);
+    } else {
+      Scatter<1>(scales, scale_bytes, blocks, layout_.bytes, scale_lane);
+    }
+    row_scales_[slab.matrix * shape.n + row] = row_scale;
+  }
+}
+
+void PackedWeight::EvictFromCache() const {
+  constexpr int64_t kCacheLine = 64;
+  const int64_t bytes = TileBytes(spec().shape);
+  for (int64_t i = 0; i < bytes; i += kCacheLine) hwy::FlushCacheline(&tiles_[i]);
+}
+
+}  // namespace blockgemm::cpu

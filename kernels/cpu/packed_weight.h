@@ -1,0 +1,61 @@
+// A weight as the CPU kernels read it, still quantized.
+//
+// Vector lanes run across weight rows, so each output is summed in the order of k whatever the
+// vector width. A panel is 32 rows, stored as tiles of 128 values along k, zero-padded:
+//
+//   tile = | word 0 of rows 0..31 | word 1 of rows 0..31 | ... | scale 0 of rows 0..31 | ... |
+//
+// A word is 16 bits of a row's codes. Scales that span a whole row are not in the tiles.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "hwy/aligned_allocator.h"
+#include "kernels/weight.h"
+
+namespace blockgemm::cpu {
+
+inline constexpr int64_t kPanelRows = 32;
+inline constexpr int64_t kTileK = 128;
+
+struct TileLayout {
+  explicit TileLayout(const WeightShape& shape);
+
+  Element element;
+  ScaleType scale_type;  // kNone if the tile holds no scales.
+  int64_t block_k;       // At most kTileK.
+  int64_t code_bytes;
+  int64_t bytes;
+  int64_t tiles_per_panel;
+};
+
+class PackedWeight final : public Weight {
+ public:
+  static int64_t Bytes(const WeightShape& shape);
+  static absl::StatusOr<std::unique_ptr<Weight>> Load(const WeightSource& source, int threads);
+
+  int64_t device_bytes() const override { return Bytes(spec().shape); }
+
+  const TileLayout& layout() const { return layout_; }
+  // The tiles of the panel that holds a row.
+  const uint8_t* Panel(int64_t matrix, int64_t row) const { return &tiles_[Offset(matrix, row)]; }
+  // [n]: each row's channel scale or global multiplier, else 1.
+  const float* RowScales(int64_t matrix) const { return &row_scales_[matrix * spec().shape.n]; }
+
+  // So that a timing starts from memory, as a model's next layer would.
+  void EvictFromCache() const;
+
+ private:
+  explicit PackedWeight(const WeightSpec& spec);
+  int64_t Offset(int64_t matrix, int64_t row) const;
+  void Pack(const WeightSlab& slab);
+
+  TileLayout layout_;
+  hwy::AlignedFreeUniquePtr<uint8_t[]> tiles_;  // NOLINT(*-avoid-c-arrays): Highway's type.
+  std::vector<float> row_scales_;
+};
+
+}  // namespace blockgemm::cpu

@@ -1,0 +1,62 @@
+#include "kernels/tactics.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "kernels/errors.h"
+
+namespace blockgemm {
+namespace {
+
+// Between decoding and prefill, so that the order it fixes is tolerable for both.
+constexpr int64_t kInvariantRows = 64;
+
+void KeepOrder(std::vector<Tactic>& tactics, int order) {
+  std::erase_if(tactics, [&](const Tactic& tactic) { return tactic.order != order; });
+}
+
+}  // namespace
+
+Problem ProblemOf(const Weight& weight, const Recipe& recipe, int64_t m, int64_t groups,
+                  Accumulation accumulation) {
+  return {weight.spec().shape, weight.wide_scales(), m, groups, recipe, accumulation};
+}
+
+std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,
+                                 bool batch_invariant) {
+  std::vector<Tactic> tactics = backend.Tactics(problem);
+  if (batch_invariant) {
+    Problem fixed = problem;
+    fixed.m = kInvariantRows;
+    fixed.groups = 1;
+    KeepOrder(tactics, backend.Tactics(fixed).front().order);
+  }
+  return tactics;
+}
+
+absl::StatusOr<Tactic> ChooseTactic(const Backend& backend, const Problem& problem,
+                                    const TacticRequest& request, const TuningTable* tuned) {
+  std::vector<Tactic> valid = ValidTactics(backend, problem, request.batch_invariant);
+  if (request.order) {
+    KeepOrder(valid, *request.order);
+    if (valid.empty()) return Invalid("tactic: no valid one sums in order %d", *request.order);
+  }
+  const auto named = [&](std::string_view name) {
+    return std::ranges::find(valid, name, &Tactic::name);
+  };
+
+  if (!request.name.empty()) {
+    if (const auto own = named(request.name); own != valid.end()) return *own;
+    const auto append = [](std::string* out, const Tactic& each) { out->append(each.name); };
+    return Invalid("tactic: \"%.64s\" is not valid for this call%s; use one of %s", request.name,
+                   request.batch_invariant ? " on a batch_invariant weight" : "",
+                   absl::StrJoin(valid, ", ", append));
+  }
+  if (const auto name = tuned == nullptr ? std::nullopt : tuned->Find(problem)) {
+    if (const auto best = named(*name); best != valid.end()) return *best;
+  }
+  return valid.front();
+}
+
+}  // namespace blockgemm

@@ -1,0 +1,149 @@
+#include "kernels/tuning.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cerrno>
+#include <cstdio>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "kernels/errors.h"
+#include "kernels/formats/names.h"
+#include "kernels/status.h"
+
+namespace blockgemm {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+int64_t Bucket(int64_t count) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, kMaxM)));
+}
+
+template <typename Enum>
+absl::StatusOr<Enum> ParseField(const Json& entry, const char* field) {
+  return Parse<Enum>(field, entry.at(field).get<std::string>());
+}
+
+}  // namespace
+
+TuningTable::Key TuningTable::KeyOf(const Problem& problem) {
+  const WeightShape& shape = problem.shape;
+  return {shape.format,
+          shape.element,
+          shape.l,
+          shape.n,
+          shape.k,
+          problem.wide_scales,
+          Bucket(problem.m),
+          Bucket(problem.groups),
+          ToString(problem.recipe),
+          problem.accumulation};
+}
+
+void TuningTable::Set(const Problem& problem, std::string_view tactic) {
+  const absl::MutexLock lock(&mutex_);
+  tactics_[KeyOf(problem)] = tactic;
+}
+
+std::optional<std::string> TuningTable::Find(const Problem& problem) const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  if (tactics_.empty()) return std::nullopt;
+  const auto found = tactics_.find(KeyOf(problem));
+  if (found == tactics_.end()) return std::nullopt;
+  return found->second;
+}
+
+int64_t TuningTable::size() const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  return std::ssize(tactics_);
+}
+
+std::string TuningTable::ToJson() const {
+  Json entries = Json::array();
+  const absl::ReaderMutexLock lock(&mutex_);
+  for (const auto& [key, tactic] : tactics_) {
+    const auto& [format, element, l, n, k, wide_scales, m, groups, recipe, accumulation] = key;
+    Json& entry = entries.emplace_back();
+    entry["device"] = device_;
+    entry["build"] = build_;
+    entry["format"] = NameOf(format);
+    entry["element"] = NameOf(element);
+    entry["l"] = l;
+    entry["n"] = n;
+    entry["k"] = k;
+    entry["wide_scales"] = wide_scales;
+    entry["m"] = m;
+    entry["groups"] = groups;
+    entry["activation"] = recipe;
+    entry["accumulation"] = NameOf(accumulation);
+    entry["tactic"] = tactic;
+  }
+  Json document;
+  document["entries"] = std::move(entries);
+  return document.dump(2) + "\n";
+}
+
+absl::StatusOr<std::vector<std::string>> TuningTable::AddJson(std::string_view json) {
+  std::map<Key, std::string> added;
+  std::map<std::pair<std::string, std::string>, int> ignored;
+  try {
+    const Json document = Json::parse(json);
+    for (const Json& entry : document.at("entries").get_ref<const Json::array_t&>()) {
+      const auto text = [&](const char* field) { return entry.at(field).get<std::string>(); };
+      const auto number = [&](const char* field) { return entry.at(field).get<int64_t>(); };
+      if (text("device") != device_ || text("build") != build_) {
+        ++ignored[{text("device"), text("build")}];
+        continue;
+      }
+      BLOCKGEMM_ASSIGN_OR_RETURN(const auto format, ParseField<Format>(entry, "format"));
+      BLOCKGEMM_ASSIGN_OR_RETURN(const auto element, ParseField<Element>(entry, "element"));
+      BLOCKGEMM_ASSIGN_OR_RETURN(const auto accumulation,
+                                 ParseField<Accumulation>(entry, "accumulation"));
+      added[{format, element, number("l"), number("n"), number("k"),
+             entry.at("wide_scales").get<bool>(), Bucket(number("m")), Bucket(number("groups")),
+             text("activation"), accumulation}] = text("tactic");
+    }
+  } catch (const Json::exception& error) {
+    return Invalid("not a table of tuned tactics: %s", error.what());
+  }
+
+  std::vector<std::string> warnings;
+  warnings.reserve(ignored.size());
+  for (const auto& [origin, count] : ignored) {
+    warnings.push_back(absl::StrFormat(
+        "ignored %d tuned entries made for device \"%s\", build %s; this is \"%s\", build %s",
+        count, origin.first, origin.second, device_, build_));
+  }
+  const absl::MutexLock lock(&mutex_);
+  for (auto& [key, tactic] : added) tactics_[key] = std::move(tactic);
+  return warnings;
+}
+
+absl::Status TuningTable::Save(const std::string& path) const {
+  static std::atomic<int64_t> saves = 0;
+  const std::string temporary = absl::StrFormat("%s.%d.%d.tmp", path, getpid(), saves++);
+  std::ofstream file(temporary);
+  file << ToJson();
+  file.close();
+  if (file && std::rename(temporary.c_str(), path.c_str()) == 0) return absl::OkStatus();
+  absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path);
+  unlink(temporary.c_str());
+  return failure;
+}
+
+absl::StatusOr<std::vector<std::string>> TuningTable::Load(const std::string& path) {
+  const std::ifstream file(path);
+  if (!file) return absl::ErrnoToStatus(errno, "cannot read " + path);
+  std::ostringstream text;
+  text << file.rdbuf();
+  absl::StatusOr<std::vector<std::string>> warnings = AddJson(text.str());
+  if (!warnings.ok()) return Invalid("%s: %s", path, warnings.status().message());
+  return warnings;
+}
+
+}  // namespace blockgemm
