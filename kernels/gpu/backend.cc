@@ -187,7 +187,8 @@ class GpuBackend final : public Backend {
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueRead(rows.x, rows.m * row.x, blocks, stream_.get()));
     BLOCKGEMM_RETURN_IF_ERROR(stopwatch_.Start(stream_.get()));
     BLOCKGEMM_RETURN_IF_ERROR(Launch(weight, tactic, options, rows, groups));
-    return stopwatch_.Stop(stream_.get());
+    BLOCKGEMM_RETURN_IF_ERROR(stopwatch_.Stop(stream_.get()));
+    return stopwatch_.Elapsed();
   }
 
   absl::StatusOr<std::unique_ptr<PinnedRegion>> Pin(void* data, int64_t bytes) override {

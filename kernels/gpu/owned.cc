@@ -40,8 +40,11 @@ absl::Status Stopwatch::Start(cudaStream_t stream) const {
   return Check(cudaEventRecord(start_.get(), stream), "recording an event");
 }
 
-absl::StatusOr<absl::Duration> Stopwatch::Stop(cudaStream_t stream) const {
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventRecord(stop_.get(), stream), "recording an event"));
+absl::Status Stopwatch::Stop(cudaStream_t stream) const {
+  return Check(cudaEventRecord(stop_.get(), stream), "recording an event");
+}
+
+absl::StatusOr<absl::Duration> Stopwatch::Elapsed() const {
   BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventSynchronize(stop_.get()), "running the timed work"));
   float milliseconds = 0.0F;
   BLOCKGEMM_RETURN_IF_ERROR(

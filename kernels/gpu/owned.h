@@ -41,8 +41,9 @@ class Stopwatch {
   static absl::StatusOr<Stopwatch> Create();
 
   absl::Status Start(cudaStream_t stream) const;
-  // Waits for the stream to get here.
-  absl::StatusOr<absl::Duration> Stop(cudaStream_t stream) const;
+  absl::Status Stop(cudaStream_t stream) const;
+  // Waits for the stream to reach the stop.
+  absl::StatusOr<absl::Duration> Elapsed() const;
 
  private:
   Event start_;
