@@ -1,0 +1,114 @@
+#include "tests/bench/gemm/graphs.h"
+
+#include <set>
+#include <utility>
+
+#include "kernels/status.h"
+#include "tests/bench/gemm/target.h"
+
+#if CUDART_VERSION < 13000  // CUDA 13 gave the plain names to the calls that take edge data.
+#undef cudaStreamGetCaptureInfo
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaGraphGetEdges cudaGraphGetEdges_v2
+#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
+#define cudaGraphRemoveDependencies cudaGraphRemoveDependencies_v2
+#endif
+
+namespace blockgemm::bench {
+namespace {
+
+using gpu::Check;
+using Nodes = std::set<cudaGraphNode_t>;
+
+absl::Status AddLastCaptured(cudaStream_t stream, Nodes& nodes) {
+  cudaStreamCaptureStatus status{};
+  const cudaGraphNode_t* last = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &last, &edges, &count),
+            "inspecting a capture"));
+  nodes.insert(last, last + count);
+  return absl::OkStatus();
+}
+
+// A programmatic dependent launch starts a kernel before its predecessor ends. Within a call that
+// is fair, but between calls it would hide one call's start under the other's end.
+absl::Status SeparateCalls(cudaGraph_t graph, const Nodes& ends_of_calls) {
+  size_t count = 0;
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaGraphGetEdges(graph, nullptr, nullptr, nullptr, &count), "counting edges"));
+  if (count == 0) return absl::OkStatus();
+  std::vector<cudaGraphNode_t> from(count);
+  std::vector<cudaGraphNode_t> to(count);
+  std::vector<cudaGraphEdgeData> data(count);
+  BLOCKGEMM_RETURN_IF_ERROR(Check(
+      cudaGraphGetEdges(graph, from.data(), to.data(), data.data(), &count), "listing edges"));
+  for (size_t i = 0; i < count; ++i) {
+    if (data[i].type == cudaGraphDependencyTypeDefault || !ends_of_calls.contains(from[i]))
+      continue;
+    BLOCKGEMM_RETURN_IF_ERROR(Check(
+        cudaGraphRemoveDependencies(graph, &from[i], &to[i], &data[i], 1), "removing an edge"));
+    BLOCKGEMM_RETURN_IF_ERROR(
+        Check(cudaGraphAddDependencies(graph, &from[i], &to[i], nullptr, 1), "adding an edge"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Rotation> CaptureRotation(cudaStream_t stream, int64_t copies,
+                                         absl::FunctionRef<absl::Status(int64_t copy)> enqueue) {
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture"));
+  absl::Status status;
+  Nodes ends_of_calls;
+  for (int64_t copy = 0; copy < copies && status.ok(); ++copy) {
+    status = enqueue(copy);
+    status.Update(AddLastCaptured(stream, ends_of_calls));
+  }
+  cudaGraph_t captured = nullptr;
+  status.Update(Check(cudaStreamEndCapture(stream, &captured), "ending a capture"));
+  const gpu::Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+  BLOCKGEMM_RETURN_IF_ERROR(status);
+  BLOCKGEMM_RETURN_IF_ERROR(SeparateCalls(graph.get(), ends_of_calls));
+
+  cudaGraphExec_t executable = nullptr;
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaGraphInstantiate(&executable, graph.get(), 0), "instantiating a graph"));
+  Rotation rotation{.calls = copies};
+  rotation.graph.reset(executable);
+  return rotation;
+}
+
+absl::StatusOr<std::vector<absl::Duration>> TimeInTurns(cudaStream_t stream,
+                                                        absl::Span<const Rotation> rotations,
+                                                        int replays) {
+  // Everything is queued before anything is read, so the device never waits for the host. The first
+  // round only warms up.
+  std::vector<gpu::Stopwatch> stopwatches;
+  while (stopwatches.size() < (1 + replays) * rotations.size()) {
+    BLOCKGEMM_ASSIGN_OR_RETURN(gpu::Stopwatch stopwatch, gpu::Stopwatch::Create());
+    stopwatches.push_back(std::move(stopwatch));
+  }
+  for (size_t turn = 0; turn < stopwatches.size(); ++turn) {
+    const Rotation& rotation = rotations[turn % rotations.size()];
+    BLOCKGEMM_RETURN_IF_ERROR(stopwatches[turn].Start(stream));
+    BLOCKGEMM_RETURN_IF_ERROR(
+        Check(cudaGraphLaunch(rotation.graph.get(), stream), "replaying a graph"));
+    BLOCKGEMM_RETURN_IF_ERROR(stopwatches[turn].Stop(stream));
+  }
+
+  std::vector<absl::Duration> medians;
+  for (size_t i = 0; i < rotations.size(); ++i) {
+    std::vector<absl::Duration> times(replays);
+    for (size_t round = 0; round < times.size(); ++round) {
+      BLOCKGEMM_ASSIGN_OR_RETURN(times[round],
+                                 stopwatches[(1 + round) * rotations.size() + i].Elapsed());
+    }
+    medians.push_back(Median(std::move(times)) / rotations[i].calls);
+  }
+  return medians;
+}
+
+}  // namespace blockgemm::bench
