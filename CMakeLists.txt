@@ -14,3 +14,5 @@ foreach(directory
     add_subdirectory(${directory})
   endif()
 endforeach()
+
+include(cmake/bundle.cmake)

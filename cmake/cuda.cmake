@@ -1,10 +1,16 @@
-# The CUDA back end, on wherever nvcc is found.
+# The CUDA back end, on wherever nvcc 13 or later is found.
 
 find_program(BLOCKGEMM_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-if(BLOCKGEMM_NVCC OR CMAKE_CUDA_COMPILER)
+set(has_nvcc OFF)
+if(CMAKE_CUDA_COMPILER)
   set(has_nvcc ON)
-else()
-  set(has_nvcc OFF)
+elseif(BLOCKGEMM_NVCC)
+  execute_process(COMMAND ${BLOCKGEMM_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
+  if(nvcc_banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_GREATER_EQUAL 13)
+    set(has_nvcc ON)
+  else()
+    message(WARNING "${BLOCKGEMM_NVCC} is older than CUDA 13, so the CUDA back end is left out")
+  endif()
 endif()
 option(BLOCKGEMM_CUDA "Build the CUDA back end" ${has_nvcc})
 if(NOT BLOCKGEMM_CUDA)

@@ -23,6 +23,10 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wno-missing-fiel
 # gRPC brings some 60 shared libraries along; a program loads only those that it uses.
 add_link_options(LINKER:--as-needed)
 
+# Where a bundle keeps its libraries. Unlike DT_RUNPATH, DT_RPATH also serves what they load in turn.
+set(CMAKE_BUILD_RPATH $ORIGIN/../lib $ORIGIN/../../lib)
+add_link_options(LINKER:--disable-new-dtags)
+
 find_program(BLOCKGEMM_CCACHE ccache)
 if(BLOCKGEMM_CCACHE)
   # With paths relative to the checkout, every checkout hits the same cache entries.

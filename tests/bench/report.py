@@ -51,7 +51,9 @@ def join(measured: Iterable[Record], peers: Iterable[Record]) -> list[Result]:
     sweeps = defaultdict(list)
     for record in measured:
         if record["check"] != "ok":
-            raise ValueError(f"{' '.join(key_of(record)).strip()}: the check says {record['check']}")
+            raise ValueError(
+                f"{' '.join(key_of(record)).strip()}: the check says {record['check']}"
+            )
         sweeps[key_of(record)].append(record)
 
     results = []
@@ -88,7 +90,9 @@ def table(rows: Sequence[dict[str, str]]) -> str:
     """Leaves out empty columns, and aligns those of numbers to the right."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     rule = [
-        "--:" if all(row[column].replace(".", "0").isdigit() for row in rows if row[column]) else "---"
+        "--:"
+        if all(row[column].replace(".", "0").isdigit() for row in rows if row[column])
+        else "---"
         for column in columns
     ]
     lines = [columns, rule, *([row[column] for column in columns] for row in rows)]
@@ -118,7 +122,9 @@ def markdown(results: Sequence[Result]) -> str:
         for name, of_format in by_format.items()
         for group, members in grouped(of_format, lambda result: result.group).items()
     ]
-    means.append({"Format": "all", "Group": "", "Shapes": str(len(results)), **ratio_cells(results)})
+    means.append(
+        {"Format": "all", "Group": "", "Shapes": str(len(results)), **ratio_cells(results)}
+    )
     sections = ["### Geometric means", table(means)]
     for name, of_format in by_format.items():
         rows = [
@@ -191,7 +197,11 @@ def chart(results: Sequence[Result]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}"'
         ' font-family="sans-serif" font-size="11">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        text(10, 12, "Time relative to ours, by M x N x K. What lies right of the green line is slower."),
+        text(
+            10,
+            12,
+            "Time relative to ours, by M x N x K. What lies right of the green line is slower.",
+        ),
     ]
     for i, (name, (mark, _)) in enumerate(SERIES.items()):
         parts.append(at(15 + 100 * i, 30, mark + text(10, 0, name)))

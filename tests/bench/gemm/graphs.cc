@@ -6,14 +6,6 @@
 #include "kernels/status.h"
 #include "tests/bench/gemm/target.h"
 
-#if CUDART_VERSION < 13000  // CUDA 13 gave the plain names to the calls that take edge data.
-#undef cudaStreamGetCaptureInfo
-#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
-#define cudaGraphGetEdges cudaGraphGetEdges_v2
-#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
-#define cudaGraphRemoveDependencies cudaGraphRemoveDependencies_v2
-#endif
-
 namespace blockgemm::bench {
 namespace {
 
