@@ -1,0 +1,204 @@
+// Hopper's asynchronous machinery: barriers, bulk copies, clusters and wgmma. Needs sm_90a.
+// Shared memory is addressed by its 32-bit offsets.
+#pragma once
+
+#include "kernels/cuda/primitives.cuh"
+#include "kernels/gpu/tiles.h"
+
+namespace blockgemm::gpu {
+
+BLOCKGEMM_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// True in one lane of a converged warp.
+BLOCKGEMM_DEVICE bool ElectLane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// Among `threads` threads of the block. Barrier 0 is __syncthreads.
+BLOCKGEMM_DEVICE void SyncThreads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+BLOCKGEMM_DEVICE void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+BLOCKGEMM_DEVICE void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Clusters. Their barrier counts every thread that has not exited.
+
+BLOCKGEMM_DEVICE int ClusterRank() { return __clusterRelativeBlockRank(); }
+
+BLOCKGEMM_DEVICE void SyncCluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Orders no memory, and so does not wait for earlier stores to land.
+BLOCKGEMM_DEVICE void SyncClusterRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+BLOCKGEMM_DEVICE uint32_t InBlock(uint32_t address, int rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+BLOCKGEMM_DEVICE float4 LoadFromCluster(uint32_t mapped) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(mapped)
+               : "memory");
+  return value;
+}
+
+// Barriers in shared memory. A phase ends when all have arrived and all expected bytes have landed.
+
+BLOCKGEMM_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+BLOCKGEMM_DEVICE void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+BLOCKGEMM_DEVICE void ArriveInClusterIf(bool condition, uint32_t mapped) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(mapped),
+      "r"(int{condition})
+      : "memory");
+}
+
+BLOCKGEMM_DEVICE void ArriveAndExpect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+BLOCKGEMM_DEVICE void WaitForPhase(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "  again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+      "  @!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Copies. Bulk ones move multiples of 16 bytes and count them on a barrier.
+
+BLOCKGEMM_DEVICE void BulkCopy(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// For bytes that nobody will read again: L2 lets them go first.
+BLOCKGEMM_DEVICE void BulkCopyOnce(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// To the same place, and the same barrier, in both blocks of a cluster of two.
+BLOCKGEMM_DEVICE void BulkCopyToPair(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
+BLOCKGEMM_DEVICE void StartCopy(float* shared, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(shared)), "l"(from)
+               : "memory");
+}
+
+BLOCKGEMM_DEVICE void WaitForOwnCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// wgmma.
+
+// Rows of 128 bytes with the 128-byte swizzle, eight rows to 1024 bytes.
+BLOCKGEMM_DEVICE uint64_t OperandDescriptor(uint32_t address) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 16 |
+         (address & 0x3FFFF) >> 4;
+}
+
+BLOCKGEMM_DEVICE void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+BLOCKGEMM_DEVICE void CommitWgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+BLOCKGEMM_DEVICE void WaitForWgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving uses of registers across the wgmma calls above.
+template <int kCount>
+BLOCKGEMM_DEVICE void Pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+BLOCKGEMM_DEVICE void Pin(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+// clang-format off
+#define BLOCKGEMM_NAMES_4 "%0,%1,%2,%3"
+#define BLOCKGEMM_NAMES_8 BLOCKGEMM_NAMES_4 ",%4,%5,%6,%7"
+#define BLOCKGEMM_NAMES_16 BLOCKGEMM_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define BLOCKGEMM_NAMES_32 BLOCKGEMM_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define BLOCKGEMM_NAMES_48 BLOCKGEMM_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define BLOCKGEMM_NAMES_64 BLOCKGEMM_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define BLOCKGEMM_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define BLOCKGEMM_SUMS_8(i) BLOCKGEMM_SUMS_4(i), BLOCKGEMM_SUMS_4(i + 4)
+#define BLOCKGEMM_SUMS_16(i) BLOCKGEMM_SUMS_8(i), BLOCKGEMM_SUMS_8(i + 8)
+#define BLOCKGEMM_SUMS_32(i) BLOCKGEMM_SUMS_16(i), BLOCKGEMM_SUMS_16(i + 16)
+#define BLOCKGEMM_SUMS_48(i) BLOCKGEMM_SUMS_32(i), BLOCKGEMM_SUMS_16(i + 32)
+#define BLOCKGEMM_SUMS_64(i) BLOCKGEMM_SUMS_32(i), BLOCKGEMM_SUMS_32(i + 32)
+
+#define BLOCKGEMM_WGMMA_ASM(instruction, count, operands)                            \
+  asm volatile("wgmma.mma_async.sync.aligned." instruction " {" BLOCKGEMM_NAMES_##count "}, " operands \
+               : BLOCKGEMM_SUMS_##count(0)                                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}))
+
+// sums[64 rows, tokens] = a[64, 32 bytes] * b[tokens, 32 bytes] + (kAdds ? sums : 0). Each warp's
+// share is laid out as MmaBf16's, four sums for every eight tokens.
+#define BLOCKGEMM_DEFINE_WGMMA(tokens, count, inputs)                                \
+  template <Unit kUnit, bool kAdds>                                                  \
+  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint64_t b) { \
+    if constexpr (kUnit == Unit::kBf16) {                                            \
+      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k16.f32.bf16.bf16", count, inputs ", 1, 1, 0;"); \
+    } else {                                                                         \
+      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k32.f32.e4m3.e4m3", count, inputs ", 1, 1;");    \
+    }                                                                                \
+  }
+
+BLOCKGEMM_DEFINE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8, %9")
+BLOCKGEMM_DEFINE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12, %13")
+BLOCKGEMM_DEFINE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21")
+BLOCKGEMM_DEFINE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37")
+BLOCKGEMM_DEFINE_WGMMA(96, 48, "{%48,%49,%50,%51}, %52, %53")
+BLOCKGEMM_DEFINE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69")
+// clang-format on
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,118 @@
+// The few instructions that the portable kernels are written over, for sm_80 and later.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define BLOCKGEMM_DEVICE __device__ __forceinline__
+
+namespace blockgemm::gpu {
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+BLOCKGEMM_DEVICE int Lane() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that all lanes agree, so what follows can use uniform registers.
+BLOCKGEMM_DEVICE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+BLOCKGEMM_DEVICE int FromLane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
+BLOCKGEMM_DEVICE float FromLaneXor(float value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+// -1 if there is none.
+BLOCKGEMM_DEVICE int FirstLaneWhere(bool condition) {
+  return __ffs(__ballot_sync(kAllLanes, condition)) - 1;
+}
+
+BLOCKGEMM_DEVICE uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+
+// The maximum of each 16-bit half.
+BLOCKGEMM_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
+// Each nibble of `selector` picks one of the eight bytes, or with bit 3 set, that byte's sign.
+BLOCKGEMM_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Keeps subnormals, which the decoders rely on.
+BLOCKGEMM_DEVICE uint32_t MultiplyBf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+  return product;
+}
+
+BLOCKGEMM_DEVICE uint32_t PackBf16x2(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+BLOCKGEMM_DEVICE uint32_t PackF16x2(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+BLOCKGEMM_DEVICE float WidenF16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Only tactics for FP8 units ask for this.
+BLOCKGEMM_DEVICE uint32_t PackE4M3x4(const float* values) {
+  uint32_t packed = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(packed)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+#else
+  __trap();
+#endif
+  return packed;
+}
+
+// For bytes that are read once, and should not push X out of L1.
+BLOCKGEMM_DEVICE uint4 LoadStreaming(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+// sums[16 rows, 8 tokens] += a[16, 16] * b[16, 8]. Lane 4g + t holds rows g (sums 0, 1) and g + 8
+// (sums 2, 3) of tokens 2t and 2t + 1.
+BLOCKGEMM_DEVICE void MmaBf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Programmatic dependent launch: multiply starts, and asks for weights, while prepare still runs.
+BLOCKGEMM_DEVICE void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+BLOCKGEMM_DEVICE void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,170 @@
+// What the wgmma kernel's producers and consumers share: the walk over output tiles, and the ring
+// of stages in shared memory.
+#pragma once
+
+#include "kernels/cuda/hopper.cuh"
+#include "kernels/gpu/groups.cuh"
+#include "kernels/gpu/params.h"
+#include "kernels/gpu/tiles.h"
+
+namespace blockgemm::gpu {
+
+template <Packing kPackingValue, Unit kUnitValue, int kTileIndex>
+struct WgmmaConfig {
+  static constexpr Packing kPacking = kPackingValue;
+  static constexpr Unit kUnit = kUnitValue;
+  static constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex];
+  static constexpr WgmmaShared kShared{kTile, kPacking, kUnit};
+  static constexpr int kBlockBytes = LayoutOf(kPacking).bytes();
+  static constexpr int kConsumers = kTile.consumers();
+  static constexpr int kThreads = kTile.threads();
+  static constexpr bool kBorrowsRegisters = kTile.borrows_registers();
+};
+
+struct OutputTile {
+  int row_tile;
+  int token_tile;
+  TokenTile tokens;
+};
+
+// The clusters take the pieces of work in turn, in an
+// order that walks down N within a band of tokens: the blocks that run together then share their
+// weights and their X in L2.
+template <typename Visit>
+BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
+  const uint32_t row_units = params.paired ? (params.row_tiles + 1) / 2 : params.row_tiles;
+  const uint32_t clusters = gridDim.x >> params.cluster_log2;
+  for (uint32_t work = blockIdx.x >> params.cluster_log2; work < row_units * params.token_tiles;
+       work += clusters) {
+    uint32_t row_unit = work;
+    uint32_t token_tile = 0;
+    if (params.token_tiles > 1) {
+      const uint32_t band_start = work / (row_units * params.band_tiles) * params.band_tiles;
+      const uint32_t width = min(params.band_tiles, params.token_tiles - band_start);
+      const uint32_t within = work - band_start * row_units;
+      row_unit = within / width;
+      token_tile = band_start + within % width;
+    }
+    const TokenTile tokens = FindTokenTile(params.prepare.groups, token_tile);
+    const int row_tile = params.paired ? row_unit * 2 + ClusterRank() : row_unit;
+    if (tokens.tokens > 0) visit(OutputTile{row_tile, static_cast<int>(token_tile), tokens});
+  }
+}
+
+// This block's place among those that split K.
+BLOCKGEMM_DEVICE int SplitRank(const MultiplyParams& params) {
+  return blockIdx.x & (params.k_split - 1);
+}
+
+// One thread's position in the ring. A stage is full once both producers' bytes have landed, and
+// empty once every consumer warp, in a pair those of both blocks, has let go of it.
+template <typename Config>
+class Ring {
+ public:
+  BLOCKGEMM_DEVICE Ring(uint8_t* shared, int stages) : shared_(shared), stages_(stages) {}
+
+  // By the lanes of one warp.
+  BLOCKGEMM_DEVICE void InitBarriers(bool paired) const {
+    const int consumer_warps = Config::kConsumers * 4 * (paired ? 2 : 1);
+    InitBarrier(SharedAddress(shared_) + Lane() * 8, Lane() < kMaxStages ? 2 : consumer_warps);
+    PublishBarriers();
+  }
+
+  BLOCKGEMM_DEVICE uint8_t* stage() const {
+    return shared_ + Config::kShared.first_stage + index_ * Config::kShared.stage_bytes;
+  }
+  BLOCKGEMM_DEVICE uint32_t full() const { return SharedAddress(shared_) + index_ * 8; }
+  BLOCKGEMM_DEVICE uint32_t empty() const { return full() + kMaxStages * 8; }
+
+  BLOCKGEMM_DEVICE void WaitUntilFull() const { WaitForPhase(full(), lap_); }
+  BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
+
+  BLOCKGEMM_DEVICE void Advance() {
+    if (++index_ == stages_) {
+      index_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+ private:
+  uint8_t* shared_;
+  int stages_;
+  int index_ = 0;
+  int lap_ = 0;
+};
+
+// Calls visit(first k tile, count) for each stage of an output tile, once the stage is free.
+template <typename Config, typename Visit>
+BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& ring, Visit visit) {
+  constexpr int kDepth = Config::kTile.depth;
+  const int k_tiles = params.prepare.k_tiles;
+#pragma unroll 1
+  for (int first = SplitRank(params) * kDepth; first < k_tiles; first += params.k_split * kDepth) {
+    ring.WaitUntilEmpty();
+    visit(first, kDepth == 1 ? 1 : min(kDepth, k_tiles - first));
+    ring.Advance();
+  }
+}
+
+// Weights do not depend on prepare, so the first stages are requested at once. Only a few: copies
+// complete in order, and X would have to wait behind all of them.
+template <typename Config>
+BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> ring) {
+  constexpr int kRowGroups = Config::kTile.row_groups;
+  int early_stages = params.early_stages;
+  ForEachOutputTile(params, [&](const OutputTile& tile) {
+    const int64_t first_block = int64_t{tile.tokens.matrix} * params.row_blocks;
+    FillStages(params, ring, [&](int k_tile, int count) {
+      if (early_stages-- == 0) WaitForPreviousKernel();
+      if (!ElectLane()) return;
+      const int bytes = count * Config::kBlockBytes;
+      ArriveAndExpect(ring.full(), kRowGroups * bytes);
+#pragma unroll
+      for (int group = 0; group < kRowGroups; ++group) {
+        // A warpgroup past the last row works on the last block, and stores nothing.
+        const int row_block = min(tile.row_tile * kRowGroups + group, params.row_blocks - 1);
+        const uint8_t* from =
+            params.blocks +
+            ((first_block + row_block) * params.prepare.k_tiles + k_tile) * Config::kBlockBytes;
+        const uint32_t to = SharedAddress(ring.stage()) + Config::kShared.blocks +
+                            group * Config::kTile.depth * Config::kBlockBytes;
+        if (params.weights_read_once) {
+          BulkCopyOnce(to, from, bytes, ring.full());
+        } else {
+          BulkCopy(to, from, bytes, ring.full());
+        }
+      }
+    });
+  });
+}
+
+template <typename Config>
+BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config> ring) {
+  constexpr int kTileBytes = Config::kShared.x_tile_bytes;
+  constexpr int kScaleBytes = Config::kShared.x_scale_bytes;
+  const Operands& operands = params.prepare.operands;
+  ForEachOutputTile(params, [&](const OutputTile& tile) {
+    const int64_t first_tile = int64_t{tile.token_tile} * params.prepare.k_tiles;
+    WaitForPreviousKernel();
+    FillStages(params, ring, [&](int k_tile, int count) {
+      if (!ElectLane()) return;
+      const uint32_t stage = SharedAddress(ring.stage());
+      const uint8_t* from = operands.values + (first_tile + k_tile) * kTileBytes;
+      ArriveAndExpect(ring.full(), count * (kTileBytes + kScaleBytes));
+      if (params.paired) {
+        const int half = count * kTileBytes / 2;
+        BulkCopyToPair(stage + ClusterRank() * half, from + ClusterRank() * half, half,
+                       ring.full());
+      } else {
+        BulkCopy(stage, from, count * kTileBytes, ring.full());
+      }
+      if constexpr (kScaleBytes > 0) {
+        BulkCopy(stage + Config::kShared.x_scales,
+                 operands.block_scales + (first_tile + k_tile) * Config::kTile.tokens,
+                 count * kScaleBytes, ring.full());
+      }
+    });
+  });
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,151 @@
+// Decoders: from a lane's share of a packed block to tensor-core operands, exactly.
+//
+// Widening drops a code's bits onto the low exponent and high mantissa bits of a bf16. That reads
+// as the code's value times a fixed, tiny power of two, subnormal codes included. One packed
+// multiply then applies the block scale and takes the power of two out again.
+#pragma once
+
+#include "kernels/cuda/primitives.cuh"
+#include "kernels/formats/codec.h"
+#include "kernels/gpu/packed_layout.h"
+
+namespace blockgemm::gpu {
+
+// A lane's 32 values of two rows, with their scales.
+template <Packing kPacking>
+struct Fragment {
+  static constexpr BlockLayout kLayout = LayoutOf(kPacking);
+  static constexpr int kPieces = kLayout.row_words / 2;
+  static constexpr int kRowScales = kLayout.row_scales;
+  static constexpr bool kFloatScale = kLayout.float_scale;
+  static constexpr int kBlockBytes = kLayout.bytes();
+
+  uint32_t words[kPieces * 4];
+  uint32_t scales;
+
+  // `load` fetches 16 bytes.
+  template <typename Load>
+  BLOCKGEMM_DEVICE void Read(const uint8_t* block, int warp, Load load) {
+    constexpr BlockLayout kBlock = LayoutOf(kPacking);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint4 vector =
+          load(block + warp * kBlock.warp_code_bytes() + (piece * kLanes + Lane()) * 16);
+      words[piece * 4] = vector.x;
+      words[piece * 4 + 1] = vector.y;
+      words[piece * 4 + 2] = vector.z;
+      words[piece * 4 + 3] = vector.w;
+    }
+    const uint8_t* tail = block + kBlock.code_bytes();
+    const int lane = warp * kLanes + Lane();
+    if constexpr (kRowScales == 1) scales = reinterpret_cast<const uint16_t*>(tail)[lane];
+    if constexpr (kRowScales == 2) scales = reinterpret_cast<const uint32_t*>(tail)[lane];
+    if constexpr (kFloatScale) scales = *reinterpret_cast<const uint32_t*>(tail);
+  }
+
+  BLOCKGEMM_DEVICE uint32_t Word(int row, int word) const {
+    return words[LayoutOf(kPacking).WordIndex(row, word)];
+  }
+  BLOCKGEMM_DEVICE uint32_t ScaleByte(int index) const {
+    return Permute(scales, 0, 0x4440 + index);
+  }
+  BLOCKGEMM_DEVICE float FloatScale() const { return FloatFromBits(scales); }
+};
+
+BLOCKGEMM_DEVICE constexpr uint32_t InBothHalves(uint32_t bits) { return bits * 0x00010001; }
+
+BLOCKGEMM_DEVICE constexpr uint32_t PowerOfTwoBf16x2(int exponent) {
+  return InBothHalves((exponent + 127) << 7);
+}
+
+// Nibbles i and i + 4, times 2^-126. The multiply copies a nibble to two places at once: one puts
+// its magnitude on bits 8 to 6, the other its sign on bit 15.
+BLOCKGEMM_DEVICE uint32_t WidenE2M1(uint32_t word, int i) {
+  const int shift = i % 2 * 4;
+  const uint32_t nibbles = (word >> (i / 2 * 8)) & InBothHalves(0xF << shift);
+  return (nibbles * (0x1040 >> shift)) & InBothHalves(0x81C0);
+}
+
+// Byte i of each word, sign-extended and shifted up to bf16's mantissa.
+BLOCKGEMM_DEVICE uint32_t WidenFp8(uint32_t low, uint32_t high, int i, int mantissa_bits) {
+  const int shift = 7 - mantissa_bits;
+  return (Permute(low, high, 0xC480 + i * 0x1111) << shift) & InBothHalves(0x8000 | 0x7F << shift);
+}
+
+// Bf16(fragment, row, j, i) and E4M3(fragment, row, j, i) give word i of chunk j, in the order of
+// operands.cuh. A sum of such operands is to be multiplied by the decoder's gain.
+template <Packing kPacking>
+struct Decoder {
+  static_assert(kPacking == Packing::kFp8 || kPacking == Packing::kFp8Block);
+  static constexpr float kBf16Gain = 1.0F;
+  static constexpr float kE4M3Gain = 1.0F;
+
+  Element element;
+
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<kPacking>& fragment, int row, int j, int i) const {
+    const bool e5m2 = kPacking == Packing::kFp8 && element == Element::kE5M2;
+    return MultiplyBf16x2(
+        WidenFp8(fragment.Word(row, 2 * j), fragment.Word(row, 2 * j + 1), i, e5m2 ? 2 : 3),
+        PowerOfTwoBf16x2(e5m2 ? 112 : 120));
+  }
+
+  BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<kPacking>& fragment, int row, int j, int i) const {
+    return fragment.Word(row, 2 * j + i);
+  }
+};
+
+template <>
+struct Decoder<Packing::kMxfp8> {
+  static constexpr float kBf16Gain = 1.0F;
+
+  Element element;
+
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<Packing::kMxfp8>& fragment, int row, int j,
+                                 int i) const {
+    return MultiplyBf16x2(WidenFp8(fragment.Word(row, 2 * j), fragment.Word(row, 2 * j + 1), i, 3),
+                          PowerOfTwoBf16x2(120) - fragment.ScaleByte(row) * InBothHalves(1 << 7));
+  }
+};
+
+template <>
+struct Decoder<Packing::kMxfp4> {
+  static constexpr float kBf16Gain = 1.0F;
+  static constexpr float kE4M3Gain = 1.0F / 64;
+
+  Element element;
+
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<Packing::kMxfp4>& fragment, int row, int j,
+                                 int i) const {
+    return MultiplyBf16x2(WidenE2M1(fragment.Word(row, j), i),
+                          PowerOfTwoBf16x2(126) - fragment.ScaleByte(row) * InBothHalves(1 << 7));
+  }
+
+  // Folds the block scale in: the eight magnitudes, times 2^(6 - drop), form a table of E4M3 bytes
+  // that the codes index through one byte permute. A second permute gathers the signs.
+  BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<Packing::kMxfp4>& fragment, int row, int j,
+                                 int i) const {
+    const uint32_t drop = fragment.ScaleByte(row);
+    const uint32_t word = fragment.Word(row, j);
+    const uint32_t magnitudes =
+        Permute(0x6C686000 - drop * 0x08080800, 0x7C787470 - drop * 0x08080808,
+                (word & 0x77777777) >> (16 * i));
+    const uint32_t signs = Permute(word << 4, word, 0x5140 + i * 0x2222);
+    return magnitudes | (signs & 0x80808080);
+  }
+};
+
+template <>
+struct Decoder<Packing::kNvfp4> {
+  static constexpr float kBf16Gain = 256.0F;  // 448 * 2^126 would not fit a bf16.
+
+  Element element;
+
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<Packing::kNvfp4>& fragment, int row, int j,
+                                 int i) const {
+    const uint32_t scale = PowerOfTwoBf16x2(118 - kNvfp4ScaleBias) +
+                           fragment.ScaleByte(row * 2 + j / 2) * InBothHalves(1 << 4);
+    return MultiplyBf16x2(WidenE2M1(fragment.Word(row, j), i), scale);
+  }
+};
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,75 @@
+#include "absl/strings/str_cat.h"
+#include "kernels/gpu/entry_points.h"
+#include "kernels/gpu/gemm.h"
+#include "kernels/gpu/kernel_table.h"
+#include "kernels/gpu/runtime.h"
+#include "kernels/status.h"
+
+namespace blockgemm::gpu {
+namespace {
+
+// The runtime loads a kernel when it is first asked about, which would otherwise stall a call.
+absl::Status LoadKernel(const Device& device, const void* kernel) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    return absl::FailedPreconditionError(
+        absl::StrCat("this build has no kernels for ", device.model,
+                     "; configure it with -DCMAKE_CUDA_ARCHITECTURES=", device.architecture));
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(Check(error, "load a kernel"));
+  const int room = device.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
+               "grant a kernel shared memory");
+}
+
+absl::Status LoadKernels(const Device& device) {
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MeasureCallKernel()));
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(OperandForm::kBf16Rows)));
+  for (const OperandForm form : {OperandForm::kBf16Tiles, OperandForm::kE4M3Tiles}) {
+    BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(form)));
+    // A multiprocessor must drain before it can give more of its L1 to shared memory. With that
+    // settled beforehand, wgmma blocks can start beside prepare's.
+    BLOCKGEMM_RETURN_IF_ERROR(Check(
+        cudaFuncSetAttribute(PrepareKernel(form), cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "configure a kernel"));
+  }
+  for (int index = 0; index < kPackings; ++index) {
+    const auto packing = static_cast<Packing>(index);
+    for (const Variant& variant : Variants()) {
+      if (!Exists(device, variant, packing)) continue;
+      BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MultiplyKernel(variant, packing)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Device> OpenDevice(int ordinal) {
+  int count = 0;
+  if (const absl::Status status = Check(cudaGetDeviceCount(&count), "look for GPUs");
+      !status.ok()) {
+    return absl::NotFoundError(status.message());
+  }
+  if (ordinal < 0 || ordinal >= count) {
+    return absl::NotFoundError(
+        absl::StrCat("there is no GPU ", ordinal, "; this host has ", count));
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), "select the device"));
+  cudaDeviceProp properties{};
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaGetDeviceProperties(&properties, ordinal), "describe the device"));
+  Device device{ordinal,
+                properties.name,
+                properties.major * 10 + properties.minor,
+                properties.multiProcessorCount,
+                static_cast<int>(properties.sharedMemPerBlockOptin),
+                static_cast<int64_t>(properties.totalGlobalMem)};
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernels(device));
+  return device;
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,65 @@
+// Finds the matrix that a row or a tile of tokens belongs to. Row counts are read on the device, so
+// that a launch does not depend on them. Call these with whole warps.
+#pragma once
+
+#include "kernels/cuda/primitives.cuh"
+#include "kernels/gpu/packed_layout.h"
+#include "kernels/gpu/params.h"
+
+namespace blockgemm::gpu {
+
+struct Group {
+  int matrix;
+  int rows;
+  int first_row;
+  int first_tile;
+};
+
+BLOCKGEMM_DEVICE int SumUpToLane(int value) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int earlier = FromLane(value, Lane() - distance);
+    if (Lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// The group that holds tile `index` if kByTile, else row `index`. Past the last it has no rows.
+template <bool kByTile>
+BLOCKGEMM_DEVICE Group FindGroup(const Groups& groups, int index) {
+  if (groups.count == 1) return {0, groups.even_rows, 0, 0};
+  if (groups.rows == nullptr) {
+    const int tiles = CeilDiv(groups.even_rows, groups.tile_tokens);
+    const int matrix = index / (kByTile ? tiles : groups.even_rows);
+    return {matrix, groups.even_rows, matrix * groups.even_rows, matrix * tiles};
+  }
+  int rows_before = 0;
+  int tiles_before = 0;
+  for (int first = 0; first < groups.count; first += kLanes) {
+    const int rows = first + Lane() < groups.count ? groups.rows[first + Lane()] : 0;
+    const int tiles = CeilDiv(rows, groups.tile_tokens);
+    const int end_row = rows_before + SumUpToLane(rows);
+    const int end_tile = tiles_before + SumUpToLane(tiles);
+    const int lane = FirstLaneWhere(index < (kByTile ? end_tile : end_row));
+    if (lane >= 0) {
+      return {first + lane, FromLane(rows, lane), FromLane(end_row - rows, lane),
+              FromLane(end_tile - tiles, lane)};
+    }
+    rows_before = FromLane(end_row, kLanes - 1);
+    tiles_before = FromLane(end_tile, kLanes - 1);
+  }
+  return {0, 0, 0, index};
+}
+
+struct TokenTile {
+  int matrix;
+  int first_row;
+  int tokens;  // 0 for a tile past the last.
+};
+
+BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
+  const Group group = FindGroup<true>(groups, tile);
+  const int skipped = (tile - group.first_tile) * groups.tile_tokens;
+  return {group.matrix, group.first_row + skipped, min(group.rows - skipped, groups.tile_tokens)};
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,32 @@
+#include "kernels/gpu/kernel_table.h"
+
+#include <array>
+#include <utility>
+
+#include "kernels/gpu/entry_points.h"
+
+namespace blockgemm::gpu {
+namespace {
+
+template <Packing kPacking>
+const void* KernelOf(const Variant& variant) {
+  if (variant.family == Family::kPortable) return PortableKernel<kPacking>(variant.tile);
+  if constexpr (HasE4M3Decoder(kPacking)) {
+    if (variant.unit == Unit::kE4M3) return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile);
+  }
+  return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile);
+}
+
+template <size_t... kIndex>
+constexpr auto LookUps(std::index_sequence<kIndex...> /*unused*/) {
+  return std::array{KernelOf<static_cast<Packing>(kIndex)>...};
+}
+
+}  // namespace
+
+const void* MultiplyKernel(const Variant& variant, Packing packing) {
+  constexpr auto kLookUps = LookUps(std::make_index_sequence<kPackings>());
+  return kLookUps[static_cast<size_t>(packing)](variant);
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,11 @@
+// From a variant to its compiled kernel.
+#pragma once
+
+#include "kernels/gpu/schedule.h"
+
+namespace blockgemm::gpu {
+
+// For a variant that Exists.
+const void* MultiplyKernel(const Variant& variant, Packing packing);
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,140 @@
+#include "kernels/gpu/pack.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/types/span.h"
+#include "kernels/formats/codec.h"
+#include "kernels/formats/recipe.h"
+
+namespace blockgemm::gpu {
+namespace {
+
+// One row's codes and stored scales, zero-padded to whole tiles.
+struct PaddedRow {
+  std::vector<uint8_t> codes;
+  std::vector<uint8_t> scales;
+
+  absl::Span<uint8_t> CodesUnder(size_t scale) {
+    const size_t bytes = codes.size() / scales.size();
+    return {codes.data() + scale * bytes, bytes};
+  }
+};
+
+bool AllZero(Element element, absl::Span<const uint8_t> codes) {
+  const uint8_t magnitude_mask = element == Element::kE2M1 ? 0x77 : 0x7F;
+  return std::ranges::all_of(codes, [&](uint8_t byte) { return (byte & magnitude_mask) == 0; });
+}
+
+// Turns E8M0 scales into drops and returns the row's multiplier. Blocks of zeros have no say:
+// checkpoints give them the least scale, which would make every row with one look wide.
+float StoreAsDrops(Element element, PaddedRow& row) {
+  uint8_t top = 0;
+  for (size_t i = 0; i < row.scales.size(); ++i) {
+    if (row.scales[i] > top && !AllZero(element, row.CodesUnder(i))) top = row.scales[i];
+  }
+  for (size_t i = 0; i < row.scales.size(); ++i) {
+    const int drop = AllZero(element, row.CodesUnder(i)) ? 0 : top - row.scales[i];
+    row.scales[i] = static_cast<uint8_t>(std::min(drop, kMaxDrop));
+  }
+  return DecodeE8M0(top);
+}
+
+// The stored form has no zero, so a zero scale moves into the codes.
+void StoreWithoutSubnormals(PaddedRow& row) {
+  for (size_t i = 0; i < row.scales.size(); ++i) {
+    const float scale = Decode(Element::kE4M3, row.scales[i]);
+    if (scale == 0.0F) {
+      std::ranges::fill(row.CodesUnder(i), 0);
+      row.scales[i] = 0;
+    } else {
+      row.scales[i] = static_cast<uint8_t>((BitsOf(scale) >> 20) - ((127 - kNvfp4ScaleBias) << 3));
+    }
+  }
+}
+
+float GlobalMultiplier(const WeightSpec& spec, int64_t matrix, int64_t row) {
+  if (spec.global_scales.values.empty()) return 1.0F;
+  size_t segment = 0;
+  while (row >= spec.segment_rows[segment]) row -= spec.segment_rows[segment++];
+  const float scale = spec.global_scales.values[matrix * spec.segment_rows.size() + segment];
+  return GivenScale(scale, spec.global_scales.kind).decode;
+}
+
+// Deals row `index` of a block row out to the four lanes that own it, in each of its blocks.
+void Scatter(const BlockLayout& layout, const PaddedRow& row, int64_t index, int64_t k_tiles,
+             uint8_t* block) {
+  const int64_t warp = index / kWarpRows;
+  const int parity = static_cast<int>(index % 2);
+  const int64_t first_lane = index % kWarpRows / 2 * 4;
+  const uint8_t* codes = row.codes.data();
+  const uint8_t* scales = row.scales.data();
+  for (int64_t tile = 0; tile < k_tiles; ++tile, block += layout.bytes()) {
+    for (int64_t lane = first_lane; lane < first_lane + 4; ++lane) {
+      uint8_t* lane_codes = block + warp * layout.warp_code_bytes() + lane * 16;
+      for (int word = 0; word < layout.row_words; ++word, codes += 4) {
+        const int64_t place = layout.WordIndex(parity, word);
+        std::memcpy(lane_codes + place / 4 * kLanes * 16 + place % 4 * 4, codes, 4);
+      }
+      uint8_t* lane_scales =
+          block + layout.code_bytes() + ((warp * kLanes + lane) * 2 + parity) * layout.row_scales;
+      for (int i = 0; i < layout.row_scales; ++i) lane_scales[i] = *scales++;
+    }
+  }
+}
+
+int64_t BlockRowBytes(const WeightShape& shape) {
+  return CeilDiv<int64_t>(shape.k, kTileK) * LayoutOf(PackingOf(shape.format)).bytes();
+}
+
+}  // namespace
+
+PackedOffsets::PackedOffsets(const WeightSpec& spec)
+    : block_row_bytes(BlockRowBytes(spec.shape)),
+      matrix_bytes(CeilDiv<int64_t>(spec.shape.n, kBlockRows) * block_row_bytes),
+      multipliers(spec.shape.l * matrix_bytes),
+      bias(multipliers + spec.shape.l * spec.shape.n * 4),
+      input_scales(bias + std::ssize(spec.bias) * 4),
+      total(input_scales + std::ssize(spec.activation.input_scale.values) * 4) {}
+
+void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed) {
+  const WeightShape& shape = spec.shape;
+  const Packing packing = PackingOf(shape.format);
+  const BlockLayout layout = LayoutOf(packing);
+  const ScaleType scale_type = InfoOf(shape.format).scale_type;
+  const int64_t k_tiles = CeilDiv<int64_t>(shape.k, kTileK);
+  const int64_t code_bytes = CodeBytesPerRow(shape.element, shape.k);
+  const int64_t scale_count = ScalesPerRow(shape.format, shape.k);
+  const int64_t block_row_bytes = BlockRowBytes(shape);
+
+  packed.blocks.assign(CeilDiv<int64_t>(slab.rows, kBlockRows) * block_row_bytes, 0);
+  packed.multipliers.resize(slab.rows);
+  packed.wide_scales = false;
+
+  PaddedRow row{std::vector<uint8_t>(k_tiles * 4 * layout.row_words * 4),
+                std::vector<uint8_t>(k_tiles * 4 * layout.row_scales)};
+  for (int64_t r = 0; r < slab.rows; ++r) {
+    std::copy_n(slab.codes.data() + r * code_bytes, code_bytes, row.codes.data());
+    float multiplier = GlobalMultiplier(spec, slab.matrix, slab.first_row + r);
+    if (layout.row_scales > 0) {
+      std::copy_n(slab.scales.data() + r * scale_count, scale_count, row.scales.data());
+    }
+    if (scale_type == ScaleType::kE8M0) multiplier = StoreAsDrops(shape.element, row);
+    if (scale_type == ScaleType::kE4M3) StoreWithoutSubnormals(row);
+    if (packing == Packing::kFp8) multiplier *= ScaleAt(scale_type, slab.scales.data(), r);
+    if (packing == Packing::kMxfp4) {
+      packed.wide_scales |= std::ranges::max(row.scales) > kMaxFoldedDrop;
+    }
+    packed.multipliers[r] = multiplier;
+    Scatter(layout, row, r % kBlockRows, k_tiles,
+            packed.blocks.data() + r / kBlockRows * block_row_bytes);
+  }
+
+  if (!layout.float_scale) return;
+  for (int64_t block = 0; block * layout.bytes() < std::ssize(packed.blocks); ++block) {
+    std::memcpy(packed.blocks.data() + block * layout.bytes() + layout.code_bytes(),
+                slab.scales.data() + block % k_tiles * 4, 4);
+  }
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,76 @@
+// How a weight lies in device memory: one layout, read by every tactic.
+//
+// A matrix is cut into blocks of 64 rows by 128 values, zero-padded, K fastest. A block holds what
+// four warps need for their tensor-core A fragments, in the order that they load it:
+//
+//   codes   [warp 4][piece 2 or 4][lane 32][16 bytes]
+//   scales  [warp 4][lane 32][row 2][1 or 2 bytes], or one float32 for the block
+//
+// Lane 4g + t of warp w owns values 32t to 32t + 31 of rows 16w + 2g and 16w + 2g + 1. The order of
+// k in a dot product is free if X agrees, so a lane can own whole scale blocks; and with adjacent
+// rows it ends up with adjacent outputs, which it stores as one word.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/formats/types.h"
+
+namespace blockgemm::gpu {
+
+inline constexpr int kLanes = 32;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kBlockRows = 64;
+inline constexpr int kTileK = 128;
+inline constexpr int kLaneK = 32;
+
+// Formats that differ only in their multipliers share a packing, and so a decoder.
+enum class Packing : uint8_t { kMxfp4, kNvfp4, kMxfp8, kFp8Block, kFp8 };
+inline constexpr int kPackings = 5;
+
+constexpr bool HasE4M3Decoder(Packing packing) {
+  return packing != Packing::kNvfp4 && packing != Packing::kMxfp8;
+}
+
+BLOCKGEMM_HOST_DEVICE constexpr Packing PackingOf(Format format) {
+  const FormatInfo info = InfoOf(format);
+  if (info.block_k == 0) return Packing::kFp8;
+  if (info.scale_type == ScaleType::kF32) return Packing::kFp8Block;
+  if (info.scale_type == ScaleType::kE4M3) return Packing::kNvfp4;
+  return info.element == Element::kE2M1 ? Packing::kMxfp4 : Packing::kMxfp8;
+}
+
+struct BlockLayout {
+  int row_words;     // 32-bit words that hold a lane's values of one row.
+  int row_scales;    // One-byte scales over them.
+  bool float_scale;  // One float32, padded to a 32-byte sector.
+
+  BLOCKGEMM_HOST_DEVICE constexpr int warp_code_bytes() const { return kLanes * 2 * row_words * 4; }
+  BLOCKGEMM_HOST_DEVICE constexpr int code_bytes() const { return 4 * warp_code_bytes(); }
+  BLOCKGEMM_HOST_DEVICE constexpr int bytes() const {
+    return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 32 : 0);
+  }
+
+  // Where word `word` of a lane's row 0 or 1 stands among the lane's words. FP8 words are arranged
+  // so that each 16-byte piece is the A fragment of one FP8 instruction as it is.
+  BLOCKGEMM_HOST_DEVICE constexpr int WordIndex(int row, int word) const {
+    return row_words == 4 ? row * 4 + word : (word % 2 * 4 + word / 2) * 2 + row;
+  }
+};
+
+BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutOf(Packing packing) {
+  if (packing == Packing::kMxfp4) return {4, 1, false};
+  if (packing == Packing::kNvfp4) return {4, 2, false};
+  if (packing == Packing::kMxfp8) return {8, 1, false};
+  return {8, 0, packing == Packing::kFp8Block};
+}
+
+// An MX scale is stored as its drop: how many binades it lies below the largest scale in its row,
+// which becomes the row's multiplier. Past this drop a value is zero in bf16 anyway.
+inline constexpr int kMaxDrop = 246;
+// Up to this drop, an MXFP4 value times 2^6 is a normal E4M3 number.
+inline constexpr int kMaxFoldedDrop = 11;
+// An NVFP4 scale is stored without subnormals, as five exponent bits of this bias and three
+// mantissa bits, so that one multiply-add turns it into a bf16.
+inline constexpr int kNvfp4ScaleBias = 9;
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,119 @@
+// Two ways to read a row of X in chunks of eight values. Past the row's end they read zeros.
+#pragma once
+
+#include "kernels/cuda/primitives.cuh"
+#include "kernels/formats/codec.h"
+#include "kernels/gpu/params.h"
+#include "kernels/gpu/tiles.h"
+
+namespace blockgemm::gpu {
+
+struct Chunk {
+  float values[kChunkK];
+  float scale;  // A float32 block scale, which is applied to sums and not to operands.
+};
+
+BLOCKGEMM_DEVICE float LoadFloat(DType type, const void* array, int64_t index) {
+  if (type == DType::kF32) return static_cast<const float*>(array)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
+  return type == DType::kBf16 ? DecodeBf16(bits) : WidenF16(bits);
+}
+
+// The usual case: aligned bf16 or f16, held as loaded.
+class VectorReader {
+ public:
+  using Held = uint4;
+  static constexpr int kHeld = kHeldChunks;
+  static constexpr bool kReadsCodes = false;
+
+  BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, int64_t row)
+      : chunks_(params.k / kChunkK),
+        vectors_(reinterpret_cast<const uint4*>(params.x) + row * chunks_),
+        is_bf16_(params.type == DType::kBf16) {}
+
+  BLOCKGEMM_DEVICE Held Load(int chunk) const {
+    return chunk < chunks_ ? vectors_[chunk] : uint4{};
+  }
+
+  // As MagnitudeBits.
+  BLOCKGEMM_DEVICE uint32_t Largest(const Held& held) const {
+    constexpr uint32_t kMask = 0x7FFF7FFF;
+    const uint32_t pair = MaxOfHalves(MaxOfHalves(held.x & kMask, held.y & kMask),
+                                      MaxOfHalves(held.z & kMask, held.w & kMask));
+    const uint16_t bits = max(pair >> 16, pair & 0xFFFF);
+    return BitsOf(is_bf16_ ? DecodeBf16(bits) : WidenF16(bits));
+  }
+
+  BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const {
+    const uint32_t words[] = {held.x, held.y, held.z, held.w};
+    Chunk chunk{{}, 1.0F};
+#pragma unroll
+    for (int i = 0; i < kChunkK; ++i) {
+      const uint16_t bits = words[i / 2] >> (i % 2 * 16);
+      chunk.values[i] = is_bf16_ ? DecodeBf16(bits) : WidenF16(bits);
+    }
+    return chunk;
+  }
+
+ private:
+  int chunks_;
+  const uint4* vectors_;
+  bool is_bf16_;
+};
+
+// Any type at any alignment, and X that arrives quantized.
+class GeneralReader {
+ public:
+  using Held = Chunk;
+  static constexpr int kHeld = 1;
+  static constexpr bool kReadsCodes = true;
+
+  BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, int64_t row)
+      : params_(params), row_(row) {}
+
+  BLOCKGEMM_DEVICE Held Load(int index) const {
+    const int first = index * kChunkK;
+    if (first >= params_.k) return {{}, 1.0F};
+    if (params_.quantized) return LoadCodes(first);
+    Chunk chunk{{}, 1.0F};
+#pragma unroll
+    for (int i = 0; i < kChunkK; ++i) {
+      if (first + i >= params_.k) break;
+      chunk.values[i] = LoadFloat(params_.type, params_.x, row_ * params_.k + first + i);
+    }
+    return chunk;
+  }
+
+  BLOCKGEMM_DEVICE uint32_t Largest(const Held& held) const {
+    uint32_t largest = MagnitudeBits(held.scale) >= kInfinityBits ? kNanBits : 0;
+#pragma unroll
+    for (const float value : held.values) largest = max(largest, MagnitudeBits(value));
+    return largest;
+  }
+
+  BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const { return held; }
+
+ private:
+  BLOCKGEMM_DEVICE Chunk LoadCodes(int first) const {
+    const Recipe& recipe = params_.recipe;
+    const FormatInfo format = InfoOf(recipe.format);
+    const int block = format.block_k == 0 ? 0 : first / format.block_k;
+    const float scale = ScaleAt(format.scale_type, params_.x_scales,
+                                row_ * ScalesPerRow(recipe.format, params_.k) + block);
+    const bool exact = format.scale_type != ScaleType::kF32;  // In bf16, once multiplied in.
+    const uint8_t* codes = params_.x + row_ * CodeBytesPerRow(recipe.element, params_.k);
+    Chunk chunk{{}, exact ? 1.0F : scale};
+#pragma unroll
+    for (int i = 0; i < kChunkK; ++i) {
+      if (first + i >= params_.k) break;
+      const float value = Decode(recipe.element, CodeAt(recipe.element, codes, first + i));
+      chunk.values[i] = exact ? value * scale : value;
+    }
+    return chunk;
+  }
+
+  const PrepareParams& params_;
+  int64_t row_;
+};
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,169 @@
+#include "kernels/gpu/schedule.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/strings/str_format.h"
+
+namespace blockgemm::gpu {
+namespace {
+
+constexpr int kHopper = 90;
+constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel declares itself.
+
+void AddPortable(std::vector<Variant>& variants) {
+  for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
+    for (int k_split = 1; k_split <= kPortableWarps; k_split *= 2) {
+      Variant variant{"", Family::kPortable, Unit::kBf16, tile, k_split, false};
+      variant.name = absl::StrFormat("mma_%s_m%d_n%d_k%d", variant.fused() ? "fused" : "bf16",
+                                     kPortableTiles[tile].tokens(), variant.rows(), k_split);
+      variants.push_back(variant);
+    }
+  }
+}
+
+void AddWgmma(Unit unit, std::vector<Variant>& variants) {
+  for (int tile = 0; tile < std::ssize(kWgmmaTiles); ++tile) {
+    const auto add = [&](int k_split, bool paired) {
+      Variant variant{"", Family::kWgmma, unit, tile, k_split, paired};
+      variant.name =
+          absl::StrFormat("wgmma_%s_m%d_n%d_k%dx%d%s", unit == Unit::kBf16 ? "bf16" : "fp8",
+                          kWgmmaTiles[tile].tokens, variant.rows(), kWgmmaTiles[tile].depth,
+                          k_split, paired ? "_paired" : "");
+      variants.push_back(variant);
+    };
+    for (const int k_split : {1, 2, 4}) add(k_split, false);
+    if (kWgmmaTiles[tile].tokens >= 32) add(1, true);
+  }
+}
+
+int FusedTokenBytes(int k_tiles) { return Bf16RowPitch(k_tiles) + k_tiles * 4; }
+
+// Tokens that fit beside the partial sums.
+int FusedTokens(const Device& device, const PortableTile& tile, int k_tiles) {
+  const int room = device.shared_bytes_per_block - kStaticSharedBytes - tile.partial_sum_bytes();
+  return std::min(tile.tokens(), room / FusedTokenBytes(k_tiles));
+}
+
+int MostStages(const Device& device, const WgmmaShared& shared) {
+  return std::min(kMaxStages,
+                  (device.shared_bytes_per_block - shared.first_stage) / shared.stage_bytes);
+}
+
+// Whether both operands are E4M3, or can be made so.
+bool SuitsFp8Units(const Problem& problem) {
+  const auto fits = [](Format format, Element element) {
+    return format != Format::kNvfp4 && element != Element::kE5M2;
+  };
+  return problem.accumulation != Accumulation::kPrecise && !problem.wide_scales &&
+         problem.recipe.quantizes && fits(problem.recipe.format, problem.recipe.element) &&
+         fits(problem.shape.format, problem.shape.element);
+}
+
+int KTiles(const WeightShape& shape) { return static_cast<int>(CeilDiv<int64_t>(shape.k, kTileK)); }
+
+int64_t AlignUp(int64_t bytes) { return CeilDiv<int64_t>(bytes, 256) * 256; }
+
+// Each group wastes less than one tile.
+int64_t MostTokenTiles(int64_t m, int64_t groups, int tile_tokens) {
+  return (m + std::min(groups, m) * (tile_tokens - 1)) / tile_tokens;
+}
+
+}  // namespace
+
+int Variant::rows() const {
+  if (family == Family::kWgmma) return kWgmmaTiles[tile].rows();
+  return kPortableWarps / k_split * kPortableTiles[tile].warp_rows();
+}
+
+OperandForm Variant::form() const {
+  if (family == Family::kPortable) return OperandForm::kBf16Rows;
+  return unit == Unit::kBf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles;
+}
+
+const std::vector<Variant>& Variants() {
+  static const auto* const variants = [] {
+    auto* all = new std::vector<Variant>;
+    AddPortable(*all);
+    AddWgmma(Unit::kBf16, *all);
+    AddWgmma(Unit::kE4M3, *all);
+    return all;
+  }();
+  return *variants;
+}
+
+bool Exists(const Device& device, const Variant& variant, Packing packing) {
+  if (variant.family == Family::kPortable) return true;
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  return device.architecture == kHopper && IsCompiled(tile, packing, variant.unit) &&
+         MostStages(device, WgmmaShared(tile, packing, variant.unit)) >= 2;
+}
+
+bool IsValid(const Device& device, const Variant& variant, const Problem& problem) {
+  if (!Exists(device, variant, PackingOf(problem.shape.format))) return false;
+  if (variant.unit == Unit::kE4M3) return SuitsFp8Units(problem);
+  return !variant.fused() ||
+         FusedTokens(device, kPortableTiles[variant.tile], KTiles(problem.shape)) > 0;
+}
+
+Workspace::Workspace(int64_t m, int64_t slots, int64_t k_tiles, OperandForm form)
+    : block_scales(kMultipliers + AlignUp(m * 4)),
+      values(block_scales + AlignUp(slots * k_tiles * 4)),
+      bytes(values + slots * (form == OperandForm::kE4M3Tiles
+                                  ? k_tiles * kTileK
+                                  : Bf16RowPitch(static_cast<int>(k_tiles)))) {}
+
+Schedule::Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even)
+    : k_tiles(KTiles(problem.shape)),
+      row_tiles(static_cast<int>(CeilDiv<int64_t>(problem.shape.n, variant.rows()))) {
+  const int64_t group_rows = even ? CeilDiv(problem.m, problem.groups) : problem.m;
+  if (variant.family == Family::kWgmma) {
+    tile_tokens = kWgmmaTiles[variant.tile].tokens;
+  } else if (variant.fused()) {
+    // A power of two, so that the block's warps divide evenly among the tokens.
+    const uint64_t most = FusedTokens(device, kPortableTiles[variant.tile], k_tiles);
+    tile_tokens =
+        static_cast<int>(std::min(std::bit_floor(most), std::bit_ceil<uint64_t>(group_rows)));
+  } else {
+    tile_tokens = kPortableTiles[variant.tile].tokens();
+  }
+  token_tiles = even ? problem.groups * CeilDiv<int64_t>(group_rows, tile_tokens)
+                     : MostTokenTiles(problem.m, problem.groups, tile_tokens);
+
+  if (variant.family == Family::kPortable) {
+    blocks = token_tiles * row_tiles;
+    threads = kPortableWarps * kLanes;
+    shared_bytes = kPortableTiles[variant.tile].partial_sum_bytes() +
+                   (variant.fused() ? tile_tokens * FusedTokenBytes(k_tiles) : 0);
+    return;
+  }
+
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  const WgmmaShared shared(tile, PackingOf(problem.shape.format), variant.unit);
+  const bool persistent = variant.parts() == 1;
+  cluster = variant.paired ? 2 : variant.k_split;
+  const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
+  const int64_t clusters =
+      persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
+  blocks = clusters * cluster;
+  threads = tile.threads();
+  const int64_t stages_needed =
+      CeilDiv(k_tiles, variant.parts()) * CeilDiv(work, std::max<int64_t>(clusters, 1));
+  stages = static_cast<int>(std::clamp<int64_t>(stages_needed, 2, MostStages(device, shared)));
+  shared_bytes = shared.first_stage +
+                 std::max(stages * shared.stage_bytes, persistent ? 0 : shared.partial_sum_bytes);
+}
+
+Workspace Schedule::workspace(const Variant& variant, int64_t m) const {
+  if (variant.fused()) return {0, 0, k_tiles, variant.form()};
+  return {m, variant.family == Family::kWgmma ? token_tiles * tile_tokens : m, k_tiles,
+          variant.form()};
+}
+
+int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m) {
+  const int widest = std::ranges::max(kWgmmaTiles, {}, &WgmmaTile::tokens).tokens;
+  const int64_t slots = m + std::min(shape.l, m) * (widest - 1);
+  return Workspace(m, slots, KTiles(shape), OperandForm::kBf16Tiles).bytes;
+}
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,67 @@
+// The GPU's tactics as data, and how one of them covers a problem. Pure host code.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/call.h"
+#include "kernels/gpu/gemm.h"
+#include "kernels/gpu/params.h"
+#include "kernels/gpu/tiles.h"
+
+namespace blockgemm::gpu {
+
+enum class Family : uint8_t { kPortable, kWgmma };
+
+struct Variant {
+  std::string name;
+  Family family;
+  Unit unit;
+  int tile;     // Index into the family's tiles.
+  int k_split;  // As in MultiplyParams.
+  bool paired;
+
+  bool fused() const { return family == Family::kPortable && kPortableTiles[tile].fused; }
+  // Interleaved runs of K that are summed apart and then added.
+  int parts() const { return k_split * (family == Family::kWgmma ? kWgmmaTiles[tile].depth : 1); }
+  int rows() const;
+  OperandForm form() const;
+};
+
+// Tactic::id indexes this.
+const std::vector<Variant>& Variants();
+
+// Whether the device has the variant's kernel for this packing, and room to run it.
+bool Exists(const Device& device, const Variant& variant, Packing packing);
+bool IsValid(const Device& device, const Variant& variant, const Problem& problem);
+
+// Offsets in bytes. The largest magnitude of a call, when one is needed, is at 0.
+struct Workspace {
+  // `slots` counts the rows with the padding of their tiles.
+  Workspace(int64_t m, int64_t slots, int64_t k_tiles, OperandForm form);
+
+  static constexpr int64_t kMultipliers = 256;
+  int64_t block_scales;
+  int64_t values;
+  int64_t bytes;
+};
+
+struct Schedule {
+  // `even`: each of the problem's groups has the same number of rows.
+  Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even);
+
+  Workspace workspace(const Variant& variant, int64_t m) const;
+
+  int k_tiles;
+  int tile_tokens;
+  int64_t token_tiles;  // An upper bound unless the groups are even.
+  int row_tiles;
+  int cluster = 1;
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+  int stages = 0;
+};
+
+}  // namespace blockgemm::gpu

@@ -1,0 +1,123 @@
+// The tile shapes that kernels are compiled for, and the resources that follow from them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/gpu/packed_layout.h"
+
+namespace blockgemm::gpu {
+
+inline constexpr int kPrepareWarps = 8;
+inline constexpr int kChunkK = 8;      // Values that a thread of prepare handles at a time.
+inline constexpr int kHeldChunks = 4;  // Chunks that it keeps in registers between its two passes.
+
+// What one warp of the portable kernel computes.
+struct PortableTile {
+  int warp_tiles;  // Of 16 rows.
+  int octets;      // Of 8 tokens.
+  bool fused;      // The block prepares its own tokens, into shared memory.
+
+  BLOCKGEMM_HOST_DEVICE constexpr int tokens() const { return octets * 8; }
+  BLOCKGEMM_HOST_DEVICE constexpr int warp_rows() const { return warp_tiles * kWarpRows; }
+  BLOCKGEMM_HOST_DEVICE constexpr int partial_sum_bytes() const;
+};
+
+inline constexpr int kPortableWarps = 8;
+inline constexpr std::array<PortableTile, 5> kPortableTiles = {
+    {{1, 1, true}, {1, 1, false}, {1, 2, false}, {2, 2, false}, {2, 4, false}}};
+
+BLOCKGEMM_HOST_DEVICE constexpr int PortableTile::partial_sum_bytes() const {
+  return kPortableWarps * warp_rows() * tokens() * 4;
+}
+
+// The spare 64 bytes put the two tokens that a quarter warp reads into different banks.
+BLOCKGEMM_HOST_DEVICE constexpr int Bf16RowPitch(int k_tiles) { return k_tiles * kTileK * 2 + 64; }
+
+// The operand type of the matrix instruction.
+enum class Unit : uint8_t { kBf16, kE4M3 };
+
+BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(Unit unit) { return unit == Unit::kBf16 ? 2 : 1; }
+
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kMaxStages = 16;
+
+// What one block of the wgmma kernel computes. It has row_groups * depth consumer warpgroups.
+struct WgmmaTile {
+  int row_groups;  // Warpgroups side by side, with 64 rows each.
+  int depth;       // Warpgroups that share rows and split K.
+  int tokens;
+  int chunks;  // Instructions side by side that cover the tokens.
+
+  BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return row_groups * kBlockRows; }
+  BLOCKGEMM_HOST_DEVICE constexpr int consumers() const { return row_groups * depth; }
+  // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
+  BLOCKGEMM_HOST_DEVICE constexpr bool borrows_registers() const {
+    return tokens >= (consumers() > 2 ? 64 : 128);
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int threads() const {
+    return consumers() * kWarpgroup + (borrows_registers() ? kWarpgroup : 2 * kLanes);
+  }
+};
+
+inline constexpr std::array<WgmmaTile, 18> kWgmmaTiles = {{
+    {1, 4, 8, 1},
+    {2, 2, 8, 1},
+    {4, 1, 8, 1},
+    {1, 4, 16, 1},
+    {2, 2, 16, 1},
+    {4, 1, 16, 1},
+    {1, 4, 32, 1},
+    {2, 2, 32, 1},
+    {4, 1, 32, 1},
+    {1, 2, 64, 1},
+    {2, 1, 64, 1},
+    {2, 2, 64, 1},
+    {4, 1, 64, 1},
+    {1, 2, 128, 1},
+    {2, 1, 128, 1},
+    {2, 1, 192, 2},
+    {2, 1, 256, 2},
+    {2, 1, 96, 1},
+}};
+
+constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
+  if (unit == Unit::kE4M3) return HasE4M3Decoder(packing);
+  // bf16 fragments and a second set of sums do not both fit in registers at the larger sizes.
+  const int most_tokens = tile.consumers() > 2 ? 32 : 128;
+  return packing != Packing::kFp8Block || tile.tokens <= most_tokens;
+}
+
+// Shared memory of a wgmma block, in bytes:
+//
+//   [barriers][factors of each warpgroup, twice][stage][stage]...
+//   stage = [X, `depth` tiles][blocks, row_groups * depth][X's block scales]
+struct WgmmaShared {
+  static constexpr int kBarrierBytes = 2 * kMaxStages * 8;
+  static constexpr int kSwizzlePeriod = 1024;  // X must start on a multiple of this.
+
+  BLOCKGEMM_HOST_DEVICE constexpr WgmmaShared(const WgmmaTile& tile, Packing packing, Unit unit)
+      : factor_bytes((tile.tokens + 2 * kBlockRows) * 4),
+        first_stage(Align(kBarrierBytes + tile.consumers() * 2 * factor_bytes)),
+        x_tile_bytes(tile.tokens * kTileK * SizeOf(unit)),
+        x_scale_bytes(LayoutOf(packing).float_scale ? tile.tokens * 4 : 0),
+        blocks(tile.depth * x_tile_bytes),
+        x_scales(blocks + tile.consumers() * LayoutOf(packing).bytes()),
+        stage_bytes(Align(x_scales + tile.depth * x_scale_bytes)),
+        partial_sum_bytes(tile.consumers() * kBlockRows * tile.tokens * 4) {}
+
+  BLOCKGEMM_HOST_DEVICE static constexpr int Align(int bytes) {
+    return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod;
+  }
+
+  int factor_bytes;
+  int first_stage;
+  int x_tile_bytes;
+  int x_scale_bytes;
+  int blocks;    // Within a stage.
+  int x_scales;  // Within a stage.
+  int stage_bytes;
+  int partial_sum_bytes;  // These take the stages' place once K is done.
+};
+
+}  // namespace blockgemm::gpu
