@@ -57,14 +57,13 @@ void EncodeBlock(Element element, const float* values, int64_t count, BlockScale
   }
 }
 
-// The inverse of ScaleAt.
+}  // namespace
+
 void StoreScale(ScaleType type, float scale, uint8_t* scales, int64_t index) {
   if (type == ScaleType::kE8M0) scales[index] = BitsOf(scale) >> 23;
   if (type == ScaleType::kE4M3) scales[index] = Encode(Element::kE4M3, scale);
   if (type == ScaleType::kF32) std::memcpy(scales + 4 * index, &scale, sizeof(scale));
 }
-
-}  // namespace
 
 void DecodeDense(DType type, const void* values, int64_t first, absl::Span<float> out) {
   if (out.empty()) return;

@@ -16,6 +16,9 @@ constexpr int64_t ScaleBytesPerRow(Format format, int64_t k) {
   return ScalesPerRow(format, k) * SizeOf(InfoOf(format).scale_type);
 }
 
+// The inverse of ScaleAt, for a scale that is exact in `type`.
+void StoreScale(ScaleType type, float scale, uint8_t* scales, int64_t index);
+
 // Reads out.size() values, starting with value number `first`.
 void DecodeDense(DType type, const void* values, int64_t first, absl::Span<float> out);
 // Rounds to nearest, ties to even, and writes from value number `first` on.

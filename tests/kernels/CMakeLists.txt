@@ -1,0 +1,14 @@
+blockgemm_add_test(conformance
+  SOURCES
+    conformance/accuracy_test.cc
+    conformance/determinism_test.cc
+    conformance/harness.cc
+    conformance/known_answers_test.cc
+    conformance/main.cc
+    conformance/options_test.cc
+    conformance/vectors_test.cc
+  LIBRARIES blockgemm_test_support)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+  add_subdirectory(gpu)
+endif()

@@ -1,0 +1,188 @@
+// Every format and Q against the reference, over ragged shapes and hard data.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <string_view>
+#include <utility>
+
+#include "tests/kernels/conformance/harness.h"
+
+namespace blockgemm::test {
+namespace {
+
+struct Size {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+};
+
+// The default Q and weight-only, between which the tactics differ most.
+std::array<Recipe, 2> MainRecipes(Format format) { return {DefaultRecipe(format), Recipe{}}; }
+
+void CheckIntegers(std::initializer_list<Size> sizes) {
+  Random random(1);
+  for (const auto [m, n, k] : sizes) {
+    for (const WeightShape& shape : EveryKind(n, k)) {
+      const Subject subject(RandomWeight(shape, Values::kIntegers, random));
+      for (const Recipe& recipe : MainRecipes(shape.format)) {
+        const CallPlan plan{.m = m, .recipe = recipe, .values = Values::kIntegers};
+        subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+      }
+    }
+  }
+}
+
+TEST(Small, EveryTacticOfEveryFormat) {
+  Random random(2);
+  for (const WeightShape& shape : EveryKind(72, 650)) {
+    const Subject subject(RandomWeight(shape, Values::kIntegers, random));
+    std::set<std::pair<Backend*, std::string_view>> launched;
+    for (const Recipe& recipe : LegalRecipes(shape.format)) {
+      std::set<Backend*> prepared;  // Each Q runs at least once.
+      const auto is_new = [&](const Trial& trial) {
+        const bool first = prepared.insert(trial.backend).second;
+        return launched.emplace(trial.backend, trial.tactic.name).second || first;
+      };
+      const CallPlan plan{.m = 19, .recipe = recipe, .values = Values::kIntegers};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality,
+                    {.poisons_scratch = false, .wanted = is_new});
+    }
+  }
+}
+
+TEST(Small, AStackWithEveryOperand) {
+  Random random(3);
+  for (const WeightShape& shape : EveryKind(21, 133, 3)) {
+    const Subject subject(RandomWeight(shape, Values::kIntegers, random));
+    const CallPlan plan{.group_rows = {2, 0, 9},
+                        .values = Values::kIntegers,
+                        .x_quantized = true,
+                        .y_type = DType::kF16,
+                        .beta = 1,
+                        .bias = true};
+    int listed = 0;
+    subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality,
+                  {.poisons_scratch = false, .wanted = [&](auto&) { return listed++ % 16 == 0; }});
+  }
+}
+
+TEST(Shapes, SmallerThanABlock) {
+  CheckIntegers({{1, 1, 1}, {2, 3, 15}, {3, 17, 33}, {9, 7, 127}});
+}
+
+TEST(Shapes, WholeTiles) { CheckIntegers({{8, 64, 128}, {32, 256, 512}, {128, 128, 2048}}); }
+
+TEST(Shapes, JustPastATile) { CheckIntegers({{17, 65, 129}, {33, 257, 290}, {65, 130, 1153}}); }
+
+TEST(Shapes, SeveralTilesEachWay) { CheckIntegers({{300, 531, 260}, {131, 777, 96}}); }
+
+// Of 16 parts, some are empty at 5 and 17 steps of 128, and all have several at 69.
+TEST(Shapes, SplitsOfKWithEmptyAndLongParts) {
+  CheckIntegers({{5, 40, 640}, {1, 300, 2100}, {20, 70, 4736}, {3, 33, 8801}});
+}
+
+TEST(Accuracy, EveryQOnNormalData) {
+  Random random(4);
+  for (const WeightShape& shape : EveryKind(150, 1000)) {
+    const Subject subject(RandomWeight(shape, Values::kNormal, random));
+    for (const Recipe& recipe : LegalRecipes(shape.format)) {
+      const CallPlan plan{.m = 21, .recipe = recipe, .x_type = DType::kF32};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kFrobenius);
+    }
+  }
+}
+
+// Checks one weight of each kind with the main recipes.
+void CheckData(Size size, Values values, Demand demand, float w_magnitude = 1,
+               float x_magnitude = 1) {
+  Random random(5);
+  for (const WeightShape& shape : EveryKind(size.n, size.k)) {
+    const Subject subject(RandomWeight(shape, values, random, w_magnitude));
+    for (const Recipe& recipe : MainRecipes(shape.format)) {
+      const CallPlan plan{
+          .m = size.m, .recipe = recipe, .values = values, .magnitude = x_magnitude};
+      subject.Check(RandomCall(subject.spec(), plan, random), demand);
+    }
+  }
+}
+
+TEST(Accuracy, EveryCodeAndScale) {
+  CheckData({11, 140, 700}, Values::kFullRange, Demand::kBounds);
+}
+
+TEST(Accuracy, ScalesThatSpanAWideRange) {
+  CheckData({11, 140, 700}, Values::kWide, Demand::kBounds);
+}
+
+TEST(Accuracy, TheLongestSum) {
+  CheckData({4, 16, 65536}, Values::kNormal, Demand::kFrobenius);
+  CheckData({2, 8, 65536}, Values::kPositive, Demand::kBounds);
+}
+
+TEST(Accuracy, ExtremeMagnitudes) {
+  for (const float w : {0x1p-27F, 0x1p27F}) {
+    for (const float x : {0x1p-27F, 0x1p27F}) {
+      CheckData({5, 40, 300}, Values::kNormal, Demand::kFrobenius, w, x);
+    }
+  }
+}
+
+// The zeros of X hide the weight's large blocks, so the small ones alone make up the result.
+TEST(Accuracy, SmallBlocksBesideLargeOnesAreKept) {
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8}) {
+    for (const int span : {4, 8, 12, 13, 14, 15, 16, 17, 18, 20, 28}) {
+      Random random(span);
+      TestWeight weight = RandomWeight(ShapeOf(format, 24, 128), Values::kFullRange, random);
+      for (size_t i = 0; i < weight.scales.size(); ++i) weight.scales[i] = 127 + span * (i % 2);
+      const Subject subject(weight);
+      std::vector<float> x(size_t{64} * 128);
+      for (size_t row = 0; row < 64; ++row) x[row * 128 + row / 32 * 64 + row % 32] = 1;
+      subject.Check(CallOf(subject.spec().shape, subject.spec().activation, x), Demand::kEquality);
+    }
+  }
+}
+
+// Matrix-vector products in NVFP4 with float16 output, as in GPU MODE's nvfp4_gemv task. Its own
+// inputs are never negative and leave every high nibble zero, so signed data follows.
+void CheckGemv(int64_t n, int64_t k, int64_t l) {
+  Random random(1111);
+  const WeightShape shape = ShapeOf(Format::kNvfp4, n, k, l);
+  const Bytes codes = {0, 1, 2, 3};
+  const Bytes scales = {0x00, 0x38, 0x40};  // 0, 1 and 2
+  const Subject task(TestWeight{.options = {.shape = shape},
+                                .data = RandomBytes(l * n * k / 2, codes, random),
+                                .scales = RandomBytes(l * n * k / 16, scales, random)});
+  const CallPlan plan{.group_rows = std::vector<int32_t>(l > 1 ? l : 0, 1),
+                      .values = Values::kFullRange,
+                      .x_quantized = true,
+                      .y_type = DType::kF16};
+  Call call = RandomCall(task.spec(), plan, random);
+  call.options.activation.input_scale = {{1.0F}};
+  call.x = RandomBytes(l * k / 2, codes, random);
+  call.x_scales = RandomBytes(l * k / 16, scales, random);
+  task.Check(call, Demand::kOneInThousand);
+
+  const Subject full_range(RandomWeight(shape, Values::kFullRange, random));
+  full_range.Check(RandomCall(full_range.spec(), plan, random), Demand::kBounds);
+}
+
+TEST(Gemv, TestShapes) {
+  for (const int64_t k : {256, 1536, 3072}) CheckGemv(128, k, 1);
+  CheckGemv(256, 7168, 1);
+  CheckGemv(2432, 4608, 2);
+  CheckGemv(384, 7168, 2);
+  for (const int64_t k : {512, 4096, 1536}) CheckGemv(512, k, 2);
+}
+
+TEST(Gemv, BenchmarkShapesOnAGpu) {
+  if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
+  CheckGemv(7168, 16384, 1);
+  CheckGemv(4096, 7168, 8);
+  CheckGemv(7168, 2048, 4);
+}
+
+}  // namespace
+}  // namespace blockgemm::test
