@@ -27,7 +27,9 @@ constexpr int64_t kOperandBytes = 128 << 20;
 constexpr int64_t kMaxBiasBytes = kMaxN * sizeof(float);
 constexpr int64_t kStagingBytes =
     kOperandBytes + kMaxBiasBytes + kMaxMatrices * sizeof(int32_t) + 6 * Staging::kAlignment;
-constexpr int64_t kWorkspaceBytes = 512 << 20;
+// Room for a row of the longest K, or for thousands of rows over 256 experts, each padded to a
+// tile.
+constexpr int64_t kWorkspaceBytes = 1 << 30;
 // Several times any L2. Reading it also lasts until the timed launches are queued behind it.
 constexpr int64_t kEvictionBytes = 256 << 20;
 static_assert(kEvictionBytes <= kWorkspaceBytes);
@@ -95,13 +97,6 @@ class GpuBackend final : public Backend {
   int64_t WeightBytes(const WeightSpec& spec) const override { return PackedWeight::Bytes(spec); }
 
   absl::StatusOr<std::unique_ptr<Weight>> Load(const WeightSource& source, int threads) override {
-    const WeightShape& shape = source.spec().shape;
-    if (const int64_t needed = MaxWorkspaceBytes(shape, 1); needed > kWorkspaceBytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("shape [", shape.l, ", ", shape.n, ", ", shape.k, "] needs ", needed,
-                       " bytes of workspace for one row; the limit is ", kWorkspaceBytes));
-    }
-    BLOCKGEMM_RETURN_IF_ERROR(SelectDevice());
     return PackedWeight::Load(device_, source, threads);
   }
 
@@ -147,7 +142,7 @@ class GpuBackend final : public Backend {
     BLOCKGEMM_RETURN_IF_ERROR(staging_.Fetch(y));
     std::move(drain).Cancel();
     // The runtime spins here, as long as the process has fewer GPU contexts than cores.
-    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_.get()), "running a product"));
+    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_.get()), "run a product"));
 
     const Clock::time_point computed = Clock::now();
     Staging::Deliver(y, y_pieces);
@@ -196,14 +191,10 @@ class GpuBackend final : public Backend {
   }
 
  private:
-  // The current device is a property of each thread.
-  absl::Status SelectDevice() const {
-    return Check(cudaSetDevice(device_.ordinal), "selecting the device");
-  }
-
   absl::Status Begin() {
     staging_.Reset();
-    return SelectDevice();
+    // The current device is a property of each thread.
+    return Check(cudaSetDevice(device_.ordinal), "select the device");
   }
 
   absl::StatusOr<const float*> StageBias(const WeightShape& shape, const float* bias) {
@@ -248,13 +239,11 @@ class GpuBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenGpuBackend(int ordinal) {
   BLOCKGEMM_ASSIGN_OR_RETURN(Device device, OpenDevice(ordinal));
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), "selecting the device"));
   BLOCKGEMM_ASSIGN_OR_RETURN(Stream stream, CreateStream());
   BLOCKGEMM_ASSIGN_OR_RETURN(DeviceMemory workspace, AllocateOnDevice(kWorkspaceBytes));
   // Time reads the workspace. Doing so now also loads the kernel that reads.
-  BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaMemsetAsync(workspace.get(), 0, kWorkspaceBytes, stream.get()),
-            "clearing the workspace"));
+  BLOCKGEMM_RETURN_IF_ERROR(Check(
+      cudaMemsetAsync(workspace.get(), 0, kWorkspaceBytes, stream.get()), "clear the workspace"));
   BLOCKGEMM_RETURN_IF_ERROR(EnqueueRead(workspace.get(), kTransferAlignment, 1, stream.get()));
   auto pins = std::make_shared<Pins>(ordinal);
   BLOCKGEMM_ASSIGN_OR_RETURN(Staging staging, Staging::Create(kStagingBytes, pins, stream.get()));

@@ -8,21 +8,21 @@ namespace blockgemm::gpu {
 absl::StatusOr<DeviceMemory> AllocateOnDevice(int64_t bytes) {
   void* data = nullptr;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaMalloc(&data, bytes), absl::StrCat("allocating ", bytes, " bytes on the device")));
+      Check(cudaMalloc(&data, bytes), absl::StrCat("allocate ", bytes, " bytes on the device")));
   return DeviceMemory(static_cast<std::byte*>(data));
 }
 
 absl::StatusOr<PinnedMemory> AllocatePinned(int64_t bytes) {
   void* data = nullptr;
   BLOCKGEMM_RETURN_IF_ERROR(Check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped),
-                                  absl::StrCat("allocating ", bytes, " pinned bytes")));
+                                  absl::StrCat("allocate ", bytes, " pinned bytes")));
   return PinnedMemory(static_cast<std::byte*>(data));
 }
 
 absl::StatusOr<Stream> CreateStream() {
   cudaStream_t stream = nullptr;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+      Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
   return Stream(stream);
 }
 
@@ -30,25 +30,25 @@ absl::StatusOr<Stopwatch> Stopwatch::Create() {
   Stopwatch stopwatch;
   for (Event* owner : {&stopwatch.start_, &stopwatch.stop_}) {
     cudaEvent_t event = nullptr;
-    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "creating an event"));
+    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "create an event"));
     owner->reset(event);
   }
   return stopwatch;
 }
 
 absl::Status Stopwatch::Start(cudaStream_t stream) const {
-  return Check(cudaEventRecord(start_.get(), stream), "recording an event");
+  return Check(cudaEventRecord(start_.get(), stream), "record an event");
 }
 
 absl::Status Stopwatch::Stop(cudaStream_t stream) const {
-  return Check(cudaEventRecord(stop_.get(), stream), "recording an event");
+  return Check(cudaEventRecord(stop_.get(), stream), "record an event");
 }
 
 absl::StatusOr<absl::Duration> Stopwatch::Elapsed() const {
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventSynchronize(stop_.get()), "running the timed work"));
+  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaEventSynchronize(stop_.get()), "run the timed work"));
   float milliseconds = 0.0F;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "reading an event"));
+      Check(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "read an event"));
   return absl::Milliseconds(milliseconds);
 }
 

@@ -22,19 +22,16 @@ class Pins::Region final : public PinnedRegion {
 };
 
 absl::StatusOr<std::unique_ptr<PinnedRegion>> Pins::Pin(void* data, int64_t bytes) {
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "selecting the device"));
-  if (const cudaError_t error = cudaHostRegister(data, bytes, cudaHostRegisterMapped);
-      error != cudaSuccess) {
-    // The system refused these pages. The device is well, and this thread's next launch must not
-    // find the error.
-    (void)cudaGetLastError();
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot pin ", bytes, " bytes: ", cudaGetErrorString(error)));
+  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "select the device"));
+  if (const absl::Status status = Check(cudaHostRegister(data, bytes, cudaHostRegisterMapped),
+                                        absl::StrCat("pin ", bytes, " bytes"));
+      !status.ok()) {
+    return absl::ResourceExhaustedError(status.message());  // It does not mean a lost device.
   }
   auto region = std::make_unique<Region>(shared_from_this(), data);
   void* device_address = nullptr;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaHostGetDevicePointer(&device_address, data, 0), "mapping pinned memory"));
+      Check(cudaHostGetDevicePointer(&device_address, data, 0), "map pinned memory"));
 
   const absl::MutexLock lock(&mutex_);
   by_host_address_[reinterpret_cast<uintptr_t>(data)] = {bytes,

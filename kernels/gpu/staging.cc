@@ -39,7 +39,7 @@ absl::StatusOr<Staging> Staging::Create(int64_t capacity, std::shared_ptr<const 
   for (const int64_t bytes : {kAlignment, capacity}) {
     BLOCKGEMM_RETURN_IF_ERROR(staging.Copy(staging.device_.get(), staging.pinned_.get(), bytes));
   }
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream), "trying the staging buffers"));
+  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream), "try the staging buffers"));
   return staging;
 }
 
@@ -68,7 +68,7 @@ std::byte* Staging::Gather(absl::Span<const InputPiece> pieces, int64_t offset) 
 
 absl::Status Staging::Copy(std::byte* to, const std::byte* from, int64_t bytes) const {
   if (bytes <= kMaxKernelCopyBytes) return EnqueueCopy(to, from, bytes, stream_);
-  return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying an operand");
+  return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy an operand");
 }
 
 absl::StatusOr<const void*> Staging::Input(absl::Span<const InputPiece> pieces) {

@@ -51,7 +51,7 @@ absl::Status EnqueueCopy(void* to, const void* from, int64_t bytes, cudaStream_t
   void* arguments[] = {&to, &from, &bytes};
   return Check(cudaLaunchKernel(reinterpret_cast<const void*>(CopyKernel), blocks, kThreads,
                                 arguments, 0, stream),
-               "launching a copy");
+               "launch a copy");
 }
 
 absl::Status EnqueueRead(const void* data, int64_t bytes, int max_blocks, cudaStream_t stream) {
@@ -61,7 +61,7 @@ absl::Status EnqueueRead(const void* data, int64_t bytes, int max_blocks, cudaSt
   void* arguments[] = {&data, &count};
   return Check(cudaLaunchKernel(reinterpret_cast<const void*>(ReadKernel), blocks, kThreads,
                                 arguments, 0, stream),
-               "launching a read");
+               "launch a read");
 }
 
 }  // namespace blockgemm::gpu
