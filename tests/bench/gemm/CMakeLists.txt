@@ -10,3 +10,5 @@ endif()
 
 add_executable(blockgemm-bench main.cc)
 target_link_libraries(blockgemm-bench PRIVATE blockgemm_bench blockgemm_version CLI11::CLI11)
+
+blockgemm_add_test(bench_test SOURCES bench_test.cc LIBRARIES blockgemm_bench)

@@ -24,7 +24,7 @@ int64_t SizeOf(DenseType type) { return type == DenseType::kBf16 ? 2 : 1; }
 
 absl::Status CheckLt(cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat(action, ": cuBLASLt status ", status));
+  return absl::InternalError(absl::StrCat("cuBLASLt could not ", action, ": status ", status));
 }
 
 // Repeats a pattern of normal values all through `buffer`.
@@ -41,14 +41,14 @@ absl::Status Fill(const GrowingBuffer& buffer, DenseType type) {
   }
   int64_t filled = std::min(buffer.bytes(), kPatternValues * SizeOf(type));
   BLOCKGEMM_RETURN_IF_ERROR(gpu::Check(
-      cudaMemcpy(buffer.data(), pattern, filled, cudaMemcpyHostToDevice), "uploading a pattern"));
+      cudaMemcpy(buffer.data(), pattern, filled, cudaMemcpyHostToDevice), "upload a pattern"));
   for (; filled < buffer.bytes(); filled *= 2) {
     BLOCKGEMM_RETURN_IF_ERROR(
         gpu::Check(cudaMemcpy(buffer.data() + filled, buffer.data(),
                               std::min(filled, buffer.bytes() - filled), cudaMemcpyDeviceToDevice),
-                   "repeating a pattern"));
+                   "repeat a pattern"));
   }
-  return gpu::Check(cudaDeviceSynchronize(), "filling the baselines' operands");
+  return gpu::Check(cudaDeviceSynchronize(), "fill the baselines' operands");
 }
 
 }  // namespace
@@ -85,7 +85,7 @@ absl::StatusOr<std::unique_ptr<Baselines>> Baselines::Open(cudaStream_t stream) 
         "cannot load ", name, "; add its directory to LD_LIBRARY_PATH, or pass --no-baselines"));
   }
   auto library = std::make_unique<Library>(module);
-  BLOCKGEMM_RETURN_IF_ERROR(CheckLt(library->cublasLtCreate(&library->handle), "starting"));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckLt(library->cublasLtCreate(&library->handle), "start"));
   return std::unique_ptr<Baselines>(new Baselines(std::move(library), stream));
 }
 
@@ -137,7 +137,7 @@ absl::StatusOr<std::optional<Rotation>> Baselines::Product(DenseType type) {
            lt.cublasLtMatrixLayoutInit_internal(&x, sizeof(x), input, k_, m_, k_),
            lt.cublasLtMatrixLayoutInit_internal(&y, sizeof(y), CUDA_R_16BF, n_, m_, n_),
        }) {
-    BLOCKGEMM_RETURN_IF_ERROR(CheckLt(status, "describing a product"));
+    BLOCKGEMM_RETURN_IF_ERROR(CheckLt(status, "describe a product"));
   }
   cublasLtMatmulHeuristicResult_t choice{};
   int choices = 0;
@@ -154,7 +154,7 @@ absl::StatusOr<std::optional<Rotation>> Baselines::Product(DenseType type) {
     return CheckLt(lt.cublasLtMatmul(lt.handle, &product, &alpha, copies + copy * w_bytes, &w,
                                      x_values, &x, &beta, y_.data(), &y, y_.data(), &y,
                                      &choice.algo, workspace_.data(), kWorkspaceBytes, stream_),
-                   "multiplying");
+                   "multiply");
   };
   BLOCKGEMM_RETURN_IF_ERROR(enqueue(0));  // The library loads its kernel outside the capture.
   return CaptureRotation(stream_, ColdCopies(w_bytes), enqueue);

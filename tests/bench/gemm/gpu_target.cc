@@ -66,7 +66,6 @@ class GpuTarget final : public Target {
     absl::StatusOr<Times> times = Run(call, tactic, baselines, y);
     // A launch that was refused leaves the device fit for the next measurement.
     if (absl::IsUnavailable(times.status()) && cudaDeviceSynchronize() == cudaSuccess) {
-      (void)cudaGetLastError();
       return absl::InternalError(times.status().message());
     }
     return times;
@@ -98,7 +97,7 @@ class GpuTarget final : public Target {
     }
 
     BLOCKGEMM_RETURN_IF_ERROR(
-        Check(cudaMemcpy(y.data(), y_.data(), y_bytes, cudaMemcpyDeviceToHost), "reading Y"));
+        Check(cudaMemcpy(y.data(), y_.data(), y_bytes, cudaMemcpyDeviceToHost), "read Y"));
     return times;
   }
 
@@ -108,13 +107,14 @@ class GpuTarget final : public Target {
     BLOCKGEMM_RETURN_IF_ERROR(buffer.Reserve(bytes));
     return Check(
         cudaMemcpyAsync(buffer.data(), values.data(), bytes, cudaMemcpyHostToDevice, stream_.get()),
-        "uploading an operand");
+        "upload an operand");
   }
 
   absl::Status Poison(int64_t bytes, GrowingBuffer& buffer) {
     if (bytes == 0) return absl::OkStatus();
     BLOCKGEMM_RETURN_IF_ERROR(buffer.Reserve(bytes));
-    return Check(cudaMemsetAsync(buffer.data(), kPoisonByte, bytes, stream_.get()), "poisoning");
+    return Check(cudaMemsetAsync(buffer.data(), kPoisonByte, bytes, stream_.get()),
+                 "poison a buffer");
   }
 
   absl::StatusOr<Rotation> CaptureOurs(const Call& call, const Tactic& tactic) {
@@ -166,7 +166,6 @@ class GpuTarget final : public Target {
 
 absl::StatusOr<std::unique_ptr<Target>> OpenGpuTarget(int ordinal, const Method& method) {
   BLOCKGEMM_ASSIGN_OR_RETURN(gpu::Device device, gpu::OpenDevice(ordinal));
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), "selecting the device"));
   BLOCKGEMM_ASSIGN_OR_RETURN(gpu::Stream stream, gpu::CreateStream());
   return std::make_unique<GpuTarget>(std::move(device), std::move(stream), method);
 }

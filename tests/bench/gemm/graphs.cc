@@ -19,7 +19,7 @@ absl::Status AddLastCaptured(cudaStream_t stream, Nodes& nodes) {
   size_t count = 0;
   BLOCKGEMM_RETURN_IF_ERROR(
       Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &last, &edges, &count),
-            "inspecting a capture"));
+            "inspect a capture"));
   nodes.insert(last, last + count);
   return absl::OkStatus();
 }
@@ -29,20 +29,20 @@ absl::Status AddLastCaptured(cudaStream_t stream, Nodes& nodes) {
 absl::Status SeparateCalls(cudaGraph_t graph, const Nodes& ends_of_calls) {
   size_t count = 0;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaGraphGetEdges(graph, nullptr, nullptr, nullptr, &count), "counting edges"));
+      Check(cudaGraphGetEdges(graph, nullptr, nullptr, nullptr, &count), "count edges"));
   if (count == 0) return absl::OkStatus();
   std::vector<cudaGraphNode_t> from(count);
   std::vector<cudaGraphNode_t> to(count);
   std::vector<cudaGraphEdgeData> data(count);
-  BLOCKGEMM_RETURN_IF_ERROR(Check(
-      cudaGraphGetEdges(graph, from.data(), to.data(), data.data(), &count), "listing edges"));
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaGraphGetEdges(graph, from.data(), to.data(), data.data(), &count), "list edges"));
   for (size_t i = 0; i < count; ++i) {
     if (data[i].type == cudaGraphDependencyTypeDefault || !ends_of_calls.contains(from[i]))
       continue;
-    BLOCKGEMM_RETURN_IF_ERROR(Check(
-        cudaGraphRemoveDependencies(graph, &from[i], &to[i], &data[i], 1), "removing an edge"));
     BLOCKGEMM_RETURN_IF_ERROR(
-        Check(cudaGraphAddDependencies(graph, &from[i], &to[i], nullptr, 1), "adding an edge"));
+        Check(cudaGraphRemoveDependencies(graph, &from[i], &to[i], &data[i], 1), "remove an edge"));
+    BLOCKGEMM_RETURN_IF_ERROR(
+        Check(cudaGraphAddDependencies(graph, &from[i], &to[i], nullptr, 1), "add an edge"));
   }
   return absl::OkStatus();
 }
@@ -52,7 +52,7 @@ absl::Status SeparateCalls(cudaGraph_t graph, const Nodes& ends_of_calls) {
 absl::StatusOr<Rotation> CaptureRotation(cudaStream_t stream, int64_t copies,
                                          absl::FunctionRef<absl::Status(int64_t copy)> enqueue) {
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture"));
+      Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "start a capture"));
   absl::Status status;
   Nodes ends_of_calls;
   for (int64_t copy = 0; copy < copies && status.ok(); ++copy) {
@@ -60,14 +60,14 @@ absl::StatusOr<Rotation> CaptureRotation(cudaStream_t stream, int64_t copies,
     status.Update(AddLastCaptured(stream, ends_of_calls));
   }
   cudaGraph_t captured = nullptr;
-  status.Update(Check(cudaStreamEndCapture(stream, &captured), "ending a capture"));
+  status.Update(Check(cudaStreamEndCapture(stream, &captured), "end a capture"));
   const gpu::Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
   BLOCKGEMM_RETURN_IF_ERROR(status);
   BLOCKGEMM_RETURN_IF_ERROR(SeparateCalls(graph.get(), ends_of_calls));
 
   cudaGraphExec_t executable = nullptr;
   BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaGraphInstantiate(&executable, graph.get(), 0), "instantiating a graph"));
+      Check(cudaGraphInstantiate(&executable, graph.get(), 0), "instantiate a graph"));
   Rotation rotation{.calls = copies};
   rotation.graph.reset(executable);
   return rotation;
@@ -87,7 +87,7 @@ absl::StatusOr<std::vector<absl::Duration>> TimeInTurns(cudaStream_t stream,
     const Rotation& rotation = rotations[turn % rotations.size()];
     BLOCKGEMM_RETURN_IF_ERROR(stopwatches[turn].Start(stream));
     BLOCKGEMM_RETURN_IF_ERROR(
-        Check(cudaGraphLaunch(rotation.graph.get(), stream), "replaying a graph"));
+        Check(cudaGraphLaunch(rotation.graph.get(), stream), "replay a graph"));
     BLOCKGEMM_RETURN_IF_ERROR(stopwatches[turn].Stop(stream));
   }
 
