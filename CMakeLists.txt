@@ -9,7 +9,7 @@ include(cmake/testing.cmake)
 
 foreach(directory
     kernels proto server client/cpp client/checkpoint client/cli client/python
-    tests/support tests/kernels tests/server tests/client tests/bench)
+    tests/support tests/kernels tests/server tests/client tests/bench tests/package)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt)
     add_subdirectory(${directory})
   endif()

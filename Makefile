@@ -40,8 +40,8 @@ everything: configure
 	$(BUILD)
 
 demo: configure .venv/demo.installed
-	$(BUILD) --target blockgemm-server
-	PYTHONPATH=client/python/src $(PYTHON) examples/demo.py --server build/bin/blockgemm-server
+	$(BUILD) --target blockgemm-server blockgemm_python
+	PYTHONPATH=build/python $(PYTHON) examples/demo.py --server build/bin/blockgemm-server
 
 test: everything .venv/demo.installed .venv/test.installed
 	ctest --test-dir build --output-on-failure --no-tests=error

@@ -16,3 +16,6 @@ add_custom_target(bundle
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   VERBATIM)
 add_dependencies(bundle ${bundled_targets})
+if(TARGET blockgemm_python)
+  add_dependencies(bundle blockgemm_python)
+endif()

@@ -25,9 +25,12 @@ rm -rf "$out"
 install -Dt "$out" "$root"/deploy/bundle/{conformance,demo}
 mkdir "$out/lib"
 
-tar -cC "$root" --ignore-failed-read --transform='s|^client/python/src|python|' \
-  --exclude=__pycache__ --exclude='*.c' --exclude='*.cc' --exclude='*.h' --exclude=CMakeLists.txt \
-  client/python/src/blockgemm examples pytest.ini tests/{conftest.py,bench,client} | tar -xC "$out"
+tar -cC "$root" --ignore-failed-read \
+  --exclude=__pycache__ --exclude='*.cc' --exclude='*.h' --exclude=CMakeLists.txt \
+  examples pytest.ini tests/{conftest.py,bench,client} | tar -xC "$out"
+if [[ -d $build/python ]]; then
+  tar -chC "$build" --exclude=__pycache__ python | tar -xC "$out"
+fi
 find "$out/tests" -type d -empty -delete
 
 binaries=()
@@ -36,7 +39,7 @@ add_binary() {
   binaries+=("$2")
 }
 for program in "$@"; do add_binary "$build/bin/$program" "$out/bin/$program"; done
-for module in "$build"/lib/python/blockgemm/*.so; do
+for module in "$build"/python/blockgemm/*.so; do
   add_binary "$module" "$out/python/blockgemm/${module##*/}"
 done
 
