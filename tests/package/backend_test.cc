@@ -9,7 +9,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/formats/codec.h"
-#include "kernels/parallel.h"
 #include "kernels/tactics.h"
 #include "tests/package/gpu_fixture.h"
 #include "tests/package/guarded_buffer.h"
@@ -35,10 +34,10 @@ TEST_F(GpuBackendTest, EveryRouteGivesTheBitsOfTheLibrary) {
   constexpr int64_t kN = 517;
   constexpr int64_t kK = 515;
   constexpr int64_t kRegionBytes = 16 << 20;
-  const auto backend = gpu::OpenGpuBackend(device_.ordinal).value();
-  const auto weight = Pack(*NormalWeight({.n = kN, .k = kK}));
+  const auto backend = Must(gpu::OpenGpuBackend(device_.ordinal));
+  const auto weight = Pack(RandomWeight(ShapeOf(Format::kMxfp4, kN, kK), Values::kNormal, random_));
   std::vector<float> bias(kN);
-  std::ranges::transform(NormalBf16(kN, /*seed=*/3), bias.begin(), DecodeBf16);
+  std::ranges::transform(NormalBf16(kN), bias.begin(), DecodeBf16);
   const GuardedBuffer device_bias(bias);
 
   void* region =
@@ -48,8 +47,8 @@ TEST_F(GpuBackendTest, EveryRouteGivesTheBitsOfTheLibrary) {
 
   // From operands that the kernels use in place to those that go through a copy engine.
   for (const int64_t m : {2, 33, 301, 4501}) {
-    const std::vector<uint16_t> x = NormalBf16(m * kK, /*seed=*/1);
-    const std::vector<uint16_t> c = NormalBf16(m * kN, /*seed=*/2);
+    const std::vector<uint16_t> x = NormalBf16(m * kK);
+    const std::vector<uint16_t> c = NormalBf16(m * kN);
     GemmOptions options{.activation = weight->spec().activation, .beta = 1.0F};
     const Tactic tactic =
         backend->Tactics(ProblemOf(*weight, options.activation.recipe, m)).front();
@@ -66,7 +65,7 @@ TEST_F(GpuBackendTest, EveryRouteGivesTheBitsOfTheLibrary) {
 
     options.bias = bias.data();
     for (const bool pinned : {false, true}) {
-      const auto pin = pinned ? backend->Pin(region, kRegionBytes).value() : nullptr;
+      const auto pin = pinned ? Must(backend->Pin(region, kRegionBytes)) : nullptr;
       for (const auto& [misalignment, first_rows] : {std::pair(0, 0), {1, 0}, {0, 1}}) {
         SCOPED_TRACE(::testing::Message() << m << " rows, " << first_rows << " in the first piece, "
                                           << misalignment << " bytes off, pinned: " << pinned);
@@ -95,8 +94,8 @@ TEST_F(LargeGpuBackendTest, CallsAllocateNothing) {
   constexpr int64_t kMostRows = 256;
   constexpr int64_t kN = 5120;
   constexpr int64_t kK = 34816;
-  const auto backend = gpu::OpenGpuBackend(device_.ordinal).value();
-  const auto weight = backend->Load(*Mxfp4Ones(kN, kK), ThreadsOrCores(0)).value();
+  const auto backend = Must(gpu::OpenGpuBackend(device_.ordinal));
+  const auto weight = Pack(Ones(ShapeOf(Format::kMxfp4, kN, kK)));
   const GemmOptions options{.activation = weight->spec().activation, .y_type = DType::kF32};
   const std::vector<uint16_t> x(kMostRows * kK, EncodeBf16(6.0F));
   std::vector<float> y(kMostRows * kN);

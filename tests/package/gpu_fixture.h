@@ -9,6 +9,8 @@
 
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/owned.h"
+#include "tests/support/operands.h"
+#include "tests/support/status.h"
 
 namespace blockgemm::test {
 
@@ -17,20 +19,12 @@ class GpuTest : public ::testing::Test {
  protected:
   void SetUp() override;
 
-  // Both are valid until either is called again.
-  std::unique_ptr<WeightSource> NormalWeight(const WeightShape& shape);
-  std::unique_ptr<WeightSource> Mxfp4Ones(int64_t n, int64_t k);
-
-  std::unique_ptr<gpu::PackedWeight> Pack(const WeightSource& source) const;
+  std::unique_ptr<gpu::PackedWeight> Pack(const TestWeight& weight) const;
+  std::vector<uint16_t> NormalBf16(int64_t count);
 
   gpu::Device device_;
   gpu::Stream stream_;
-
- private:
-  std::vector<uint8_t> data_;
-  std::vector<uint8_t> scales_;
+  Random random_{1};
 };
-
-std::vector<uint16_t> NormalBf16(int64_t count, uint32_t seed);
 
 }  // namespace blockgemm::test

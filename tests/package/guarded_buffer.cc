@@ -1,6 +1,6 @@
 #include "tests/package/guarded_buffer.h"
 
-#include <gtest/gtest.h>
+#include "tests/support/status.h"
 
 namespace blockgemm::test {
 namespace {
@@ -9,14 +9,14 @@ constexpr int64_t kGuardBytes = 64 << 10;
 constexpr uint8_t kGuardByte = 0xA5;
 
 void Finish(cudaError_t error = cudaSuccess) {
-  EXPECT_EQ(gpu::Check(error, "reach a buffer"), absl::OkStatus());
-  EXPECT_EQ(gpu::Check(cudaDeviceSynchronize(), "wait for the device"), absl::OkStatus());
+  Must(gpu::Check(error, "reach a buffer"));
+  Must(gpu::Check(cudaDeviceSynchronize(), "wait for the device"));
 }
 
 }  // namespace
 
 GuardedBuffer::GuardedBuffer(int64_t bytes)
-    : bytes_(bytes), memory_(gpu::AllocateOnDevice(bytes + 2 * kGuardBytes).value()) {
+    : bytes_(bytes), memory_(Must(gpu::AllocateOnDevice(bytes + 2 * kGuardBytes))) {
   Finish(cudaMemset(memory_.get(), kGuardByte, bytes + 2 * kGuardBytes));
   Fill(0xFF);
 }

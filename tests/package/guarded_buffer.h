@@ -8,7 +8,7 @@
 namespace blockgemm::test {
 
 // Device memory that starts as 0xFF, between bytes that nothing may write. Every method waits for
-// the device before and after, and reports errors as failures of the running test.
+// the device before and after, and ends the running test on an error.
 class GuardedBuffer {
  public:
   explicit GuardedBuffer(int64_t bytes);

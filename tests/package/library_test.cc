@@ -37,7 +37,7 @@ void ExpectProduct(const std::vector<reference::Expected>& expected, const Tacti
 class EveryTacticTest : public GpuTest, public ::testing::WithParamInterface<Format> {
  protected:
   // One call with all its operands on the device.
-  struct Call {
+  struct DeviceCall {
     const gpu::PackedWeight& weight;
     const GemmOptions& options;
     const Tactic& tactic;
@@ -52,7 +52,7 @@ class EveryTacticTest : public GpuTest, public ::testing::WithParamInterface<For
     std::vector<uint32_t> ReadY() const { return y.Read<uint32_t>(0, std::ssize(expected)); }
   };
 
-  absl::Status Enqueue(const Call& call) const {
+  absl::Status Enqueue(const DeviceCall& call) const {
     return gpu::Gemm(device_, call.weight, call.tactic, call.options,
                      {.m = call.m, .x = call.x.data(), .y = call.y.data()}, call.group_rows,
                      {call.workspace.data(), call.tactic.workspace_bytes, stream_.get()});
@@ -60,13 +60,13 @@ class EveryTacticTest : public GpuTest, public ::testing::WithParamInterface<For
 
   // Visits every tactic under the default Q and weight-only, with Y and the workspace all 0xFF.
   void ForEachTactic(const std::vector<int32_t>& counts, int64_t n, int64_t k,
-                     absl::FunctionRef<void(const Call&)> visit) {
-    const WeightShape shape{GetParam(), InfoOf(GetParam()).element, std::ssize(counts), n, k};
-    const auto source = NormalWeight(shape);
-    const auto weight = Pack(*source);
-    const auto truth = reference::Matrices::Read(*source).value();
+                     absl::FunctionRef<void(const DeviceCall&)> visit) {
+    const WeightShape shape = ShapeOf(GetParam(), n, k, std::ssize(counts));
+    const TestWeight dense = RandomWeight(shape, Values::kNormal, random_);
+    const auto weight = Pack(dense);
+    const auto truth = Must(reference::Matrices::Read(*Must(dense.Source())));
     const int64_t m = std::reduce(counts.begin(), counts.end());
-    const std::vector<uint16_t> host_x = NormalBf16(m * k, /*seed=*/1);
+    const std::vector<uint16_t> host_x = NormalBf16(m * k);
     const GuardedBuffer x(host_x);
     const GuardedBuffer y(m * n * SizeOf(DType::kF32));
     const GuardedBuffer device_counts(counts);
@@ -94,7 +94,7 @@ class EveryTacticTest : public GpuTest, public ::testing::WithParamInterface<For
 };
 
 TEST_P(EveryTacticTest, StaysInsideADirtyWorkspaceOfItsStatedSize) {
-  const auto check = [&](const Call& call) {
+  const auto check = [&](const DeviceCall& call) {
     ASSERT_EQ(Enqueue(call), absl::OkStatus());
     ExpectProduct(call.expected, call.tactic, call.ReadY());
     EXPECT_TRUE(call.workspace.GuardsIntact());
@@ -106,7 +106,7 @@ TEST_P(EveryTacticTest, StaysInsideADirtyWorkspaceOfItsStatedSize) {
 }
 
 TEST_P(EveryTacticTest, ReplaysFromAGraphOnNewActivations) {
-  ForEachTactic({5}, 136, 2048, [&](const Call& call) {
+  ForEachTactic({5}, 136, 2048, [&](const DeviceCall& call) {
     call.x.Fill(0);
     // This mode refuses allocation and synchronization while the capture lasts.
     ASSERT_EQ(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
@@ -141,7 +141,7 @@ TEST_F(LargeLibraryTest, ReachesOutputsPastTwoToThe31) {
   constexpr int64_t kM = 32769;
   constexpr int64_t kN = 65536;
   constexpr int64_t kK = 32;
-  const auto weight = Pack(*Mxfp4Ones(kN, kK));
+  const auto weight = Pack(Ones(ShapeOf(Format::kMxfp4, kN, kK)));
   const GuardedBuffer x(std::vector(kM * kK, EncodeBf16(6.0F)));
   const GuardedBuffer y(kM * kN * SizeOf(DType::kBf16));
   const GemmOptions options{.activation = weight->spec().activation};
