@@ -8,7 +8,9 @@ add_custom_command(
   DEPENDS ${contract}
   VERBATIM)
 
-add_library(blockgemm_proto STATIC ${stem}.pb.cc ${stem}.grpc.pb.cc)
+add_library(blockgemm_proto STATIC
+  ${stem}.pb.cc ${stem}.grpc.pb.cc decode.cc encode.cc framing.cc)
 target_include_directories(blockgemm_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
-target_link_libraries(blockgemm_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+target_link_libraries(blockgemm_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf
+  absl::inlined_vector absl::statusor absl::str_format absl::strings absl::time)

@@ -2,10 +2,13 @@
 // blockgemm.proto documents every field. Tensors borrow their bytes.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -68,6 +71,15 @@ struct UploadRequest {
 
 enum class UploadPart : uint8_t { kData, kScales, kBias };
 
+// The bytes that the request's tensors have, indexed by UploadPart.
+inline std::array<Bytes, 3> PartsOf(const UploadRequest& request) {
+  const Bytes bias = request.bias ? request.bias->data : Bytes();
+  if (const auto* quantized = std::get_if<QuantizedTensor>(&request.weight)) {
+    return {quantized->data, quantized->scales, bias};
+  }
+  return {std::get<DenseWeight>(request.weight).values.data, Bytes(), bias};
+}
+
 struct WeightInfo {
   std::string name;
   std::string version;
@@ -94,6 +106,15 @@ struct GemmRequest {
   std::string tactic;
   std::string version;
 };
+
+// Calls `visit` on each run of bytes that a GemmRequest, const or not, refers to.
+template <typename Request, typename Visit>
+void ForEachOperand(Request& request, Visit visit) {
+  std::visit([&visit](auto& x) { visit(x.data); }, request.x);
+  if (auto* quantized = std::get_if<QuantizedTensor>(&request.x)) visit(quantized->scales);
+  if (request.c) visit(request.c->data);
+  if (request.bias) visit(request.bias->data);
+}
 
 struct Timings {
   absl::Duration queue;
@@ -155,6 +176,24 @@ struct Limits {
   int64_t shm_region_bytes = 0;
   int64_t max_metric_shapes = 0;
 };
+
+// Every limit, by its name in the contract.
+inline constexpr auto kLimitFields = std::to_array<std::pair<std::string_view, int64_t Limits::*>>({
+    {"max_message_bytes", &Limits::max_message_bytes},
+    {"max_in_flight_bytes", &Limits::max_in_flight_bytes},
+    {"max_weight_bytes", &Limits::max_weight_bytes},
+    {"max_upload_bytes", &Limits::max_upload_bytes},
+    {"max_rpcs", &Limits::max_rpcs},
+    {"stream_depth", &Limits::stream_depth},
+    {"max_merge", &Limits::max_merge},
+    {"max_m", &Limits::max_m},
+    {"max_n", &Limits::max_n},
+    {"max_k", &Limits::max_k},
+    {"max_l", &Limits::max_l},
+    {"max_shm_regions", &Limits::max_shm_regions},
+    {"shm_region_bytes", &Limits::shm_region_bytes},
+    {"max_metric_shapes", &Limits::max_metric_shapes},
+});
 
 struct ServerInfo {
   std::string build;

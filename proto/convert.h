@@ -1,0 +1,62 @@
+// Between the generated messages and their plain twins in messages.h.
+//
+// Decoding checks enums and region spans, and leaves sizes to the engine. A decoded tensor borrows
+// its bytes from the message or from `region`, the data area of a shared-memory region.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "blockgemm/v1/blockgemm.pb.h"
+#include "google/protobuf/arena.h"
+#include "proto/messages.h"
+
+namespace blockgemm {
+
+// A message that lives on the stack with its submessages, which would each be allocated otherwise.
+template <typename Message>
+class StackMessage {
+ public:
+  Message& operator*() const { return *message_; }
+  Message* operator->() const { return message_; }
+
+ private:
+  alignas(std::max_align_t) std::array<char, 2048> block_;
+  google::protobuf::Arena arena_{block_.data(), block_.size()};
+  Message* message_ = google::protobuf::Arena::Create<Message>(&arena_);
+};
+
+bool Contains(Bytes outer, Bytes inner);
+
+// Bytes that lie in `region` are encoded as spans of it.
+void Encode(const GemmRequest& request, v1::GemmRequest& out, Bytes region = {});
+void Encode(const GemmResult& result, v1::GemmResponse& out, Bytes region = {});
+void Encode(const WeightInfo& info, v1::WeightInfo& out);
+void Encode(const TacticQuery& query, v1::Problem& out);
+void Encode(const TacticList& list, v1::ListTacticsResponse& out);
+void Encode(const TuneProgress& progress, v1::TuneResponse& out);
+void Encode(const ServerInfo& info, v1::ServerInfo& out);
+void Encode(const absl::Status& failure, v1::CallError& out);
+// Leaves the tensors' bytes out.
+void Encode(const UploadRequest& request, v1::UploadHeader& out);
+v1::Part Encode(UploadPart part);
+
+absl::StatusOr<GemmRequest> Decode(const v1::GemmRequest& request, Bytes region = {});
+absl::StatusOr<GemmResult> Decode(const v1::GemmResponse& response, Bytes region = {});
+absl::StatusOr<WeightInfo> Decode(const v1::WeightInfo& info);
+absl::StatusOr<TacticQuery> Decode(const v1::Problem& problem);
+TacticList Decode(const v1::ListTacticsResponse& response);
+TuneProgress Decode(const v1::TuneResponse& response);
+ServerInfo Decode(const v1::ServerInfo& info);
+absl::Status Decode(const v1::CallError& error);
+absl::StatusOr<UploadRequest> Decode(const v1::UploadHeader& header);
+absl::StatusOr<UploadPart> Decode(v1::Part part);
+absl::StatusOr<Bytes> Decode(std::string_view parent, const v1::RegionSpan& span, Bytes region);
+
+// The result or the error of a stream's reply.
+absl::StatusOr<GemmResult> Decode(const v1::GemmStreamResponse& response, Bytes region = {});
+
+}  // namespace blockgemm
