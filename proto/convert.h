@@ -18,7 +18,7 @@ namespace blockgemm {
 
 // A message that lives on the stack with its submessages, which would each be allocated otherwise.
 template <typename Message>
-class StackMessage {
+class StackMessage {  // NOLINT(*-member-init): the arena needs no cleared block.
  public:
   Message& operator*() const { return *message_; }
   Message* operator->() const { return message_; }
@@ -26,8 +26,12 @@ class StackMessage {
  private:
   alignas(std::max_align_t) std::array<char, 2048> block_;
   google::protobuf::Arena arena_{block_.data(), block_.size()};
-  Message* message_ = google::protobuf::Arena::Create<Message>(&arena_);
+  Message* message_ = Message::default_instance().New(&arena_);
 };
+
+inline absl::Status FfnUnimplemented() {
+  return absl::UnimplementedError("this server has no Ffn; use two Gemm calls");
+}
 
 bool Contains(Bytes outer, Bytes inner);
 
@@ -43,6 +47,7 @@ void Encode(const absl::Status& failure, v1::CallError& out);
 // Leaves the tensors' bytes out.
 void Encode(const UploadRequest& request, v1::UploadHeader& out);
 v1::Part Encode(UploadPart part);
+void EncodeTimeout(absl::Duration timeout, v1::GemmStreamRequest& out);
 
 absl::StatusOr<GemmRequest> Decode(const v1::GemmRequest& request, Bytes region = {});
 absl::StatusOr<GemmResult> Decode(const v1::GemmResponse& response, Bytes region = {});
@@ -56,7 +61,8 @@ absl::StatusOr<UploadRequest> Decode(const v1::UploadHeader& header);
 absl::StatusOr<UploadPart> Decode(v1::Part part);
 absl::StatusOr<Bytes> Decode(std::string_view parent, const v1::RegionSpan& span, Bytes region);
 
-// The result or the error of a stream's reply.
+// The call in a stream's request, and the result or the error in its reply.
+absl::StatusOr<GemmRequest> Decode(const v1::GemmStreamRequest& request, Bytes region = {});
 absl::StatusOr<GemmResult> Decode(const v1::GemmStreamResponse& response, Bytes region = {});
 
 }  // namespace blockgemm

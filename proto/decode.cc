@@ -33,7 +33,8 @@ class Decoder {
     for (int i = 1; i < names.value_count(); ++i) {
       absl::StrAppend(&legal, i == 1 ? "" : ", ", names.value(i)->name());
     }
-    Fail(absl::StrCat(parent, field, " is ", static_cast<int>(value), "; it must be one of ", legal));
+    Fail(absl::StrCat(parent, field, " is ", static_cast<int>(value), "; it must be one of ",
+                      legal));
     return {};
   }
 
@@ -64,18 +65,17 @@ class Decoder {
     const auto layout = [&](const char* field, v1::Layout value) {
       return Optional<Layout>(parent, field, value).value_or(Layout::kRowMajor);
     };
-    return {
-        .format = Required<Format>(parent, "format", tensor.format()),
-        .element = Optional<Element>(parent, "element", tensor.element()),
-        .shape = {tensor.shape().begin(), tensor.shape().end()},
-        .data =
-            tensor.has_data_region() ? Read(parent, tensor.data_region()) : BytesOf(tensor.data()),
-        .data_layout = layout("data_layout", tensor.data_layout()),
-        .scales = tensor.has_scales_region() ? Read(parent, tensor.scales_region())
-                                             : BytesOf(tensor.scales()),
-        .scale_layout = layout("scale_layout", tensor.scale_layout()),
-        .global_scale = Read("global_scale.", tensor.global_scale()),
-        .segment_rows = {tensor.segment_rows().begin(), tensor.segment_rows().end()}};
+    return {.format = Required<Format>(parent, "format", tensor.format()),
+            .element = Optional<Element>(parent, "element", tensor.element()),
+            .shape = {tensor.shape().begin(), tensor.shape().end()},
+            .data = tensor.has_data_region() ? Read(parent, tensor.data_region())
+                                             : BytesOf(tensor.data()),
+            .data_layout = layout("data_layout", tensor.data_layout()),
+            .scales = tensor.has_scales_region() ? Read(parent, tensor.scales_region())
+                                                 : BytesOf(tensor.scales()),
+            .scale_layout = layout("scale_layout", tensor.scale_layout()),
+            .global_scale = Read("global_scale.", tensor.global_scale()),
+            .segment_rows = {tensor.segment_rows().begin(), tensor.segment_rows().end()}};
   }
 
   DenseWeight Read(const v1::DenseWeight& weight) {
@@ -155,15 +155,14 @@ absl::StatusOr<Bytes> Decode(std::string_view parent, const v1::RegionSpan& span
 
 absl::StatusOr<GemmRequest> Decode(const v1::GemmRequest& request, Bytes region) {
   Decoder in(region);
-  GemmRequest plain = {
-      .weight = request.weight(),
-      .output_type = in.Optional<DType>("", "output_type", request.output_type()),
-      .alpha = request.has_alpha() ? request.alpha() : 1.0F,
-      .group_rows = {request.group_rows().begin(), request.group_rows().end()},
-      .activation = in.Read(request.activation()),
-      .accumulation = in.Read(request.accumulation()),
-      .tactic = request.tactic(),
-      .version = request.version()};
+  GemmRequest plain = {.weight = request.weight(),
+                       .output_type = in.Optional<DType>("", "output_type", request.output_type()),
+                       .alpha = request.has_alpha() ? request.alpha() : 1.0F,
+                       .group_rows = {request.group_rows().begin(), request.group_rows().end()},
+                       .activation = in.Read(request.activation()),
+                       .accumulation = in.Read(request.accumulation()),
+                       .tactic = request.tactic(),
+                       .version = request.version()};
   if (request.has_x()) {
     plain.x = in.Read("x.", request.x());
   } else if (request.has_quantized_x()) {
@@ -189,6 +188,12 @@ absl::StatusOr<GemmResult> Decode(const v1::GemmResponse& response, Bytes region
                                           .copy_out = absl::Seconds(timings.copy_out_seconds()),
                                           .total = absl::Seconds(timings.total_seconds())},
                               .merged_calls = response.merged_calls()});
+}
+
+absl::StatusOr<GemmRequest> Decode(const v1::GemmStreamRequest& request, Bytes region) {
+  if (request.has_gemm()) return Decode(request.gemm(), region);
+  if (request.has_ffn()) return FfnUnimplemented();
+  return absl::InvalidArgumentError("the request has neither gemm nor ffn");
 }
 
 absl::StatusOr<GemmResult> Decode(const v1::GemmStreamResponse& response, Bytes region) {
@@ -236,7 +241,8 @@ TuneProgress Decode(const v1::TuneResponse& response) {
           .time = absl::Seconds(response.seconds()),
           .completed = response.completed(),
           .total = response.total(),
-          .best = response.best()};
+          .best = response.best(),
+          .tuning_json = response.tuning_json()};
 }
 
 ServerInfo Decode(const v1::ServerInfo& info) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <variant>
@@ -195,6 +196,7 @@ void Encode(const TuneProgress& progress, v1::TuneResponse& out) {
   out.set_completed(progress.completed);
   out.set_total(progress.total);
   out.set_best(progress.best);
+  out.set_tuning_json(progress.tuning_json);
 }
 
 void Encode(const ServerInfo& info, v1::ServerInfo& out) {
@@ -233,6 +235,12 @@ void Encode(const UploadRequest& request, v1::UploadHeader& out) {
   if (request.bias) Describe(*request.bias, *out.mutable_bias());
   EncodeActivation(request.activation, *out.mutable_activation());
   out.set_batch_invariant(request.batch_invariant);
+}
+
+void EncodeTimeout(absl::Duration timeout, v1::GemmStreamRequest& out) {
+  if (timeout == absl::InfiniteDuration()) return;
+  // On the wire, 0 means none.
+  out.set_timeout_seconds(absl::ToDoubleSeconds(std::max(timeout, absl::Nanoseconds(1))));
 }
 
 v1::Part Encode(UploadPart part) { return ToWire<v1::Part>(part); }

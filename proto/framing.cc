@@ -21,7 +21,8 @@ uint32_t TagOf(int field) {
 }
 
 bool Collect(CodedInputStream& in, Payload& payload) {
-  payload = {};  // When a field repeats, the last one counts.
+  payload.pieces.clear();  // When a field repeats, the last one counts.
+  payload.size = 0;
   while (in.BytesUntilLimit() > 0) {
     const void* data = nullptr;
     int size = 0;

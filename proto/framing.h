@@ -49,6 +49,8 @@ absl::Status Split(grpc::ByteBuffer& wire, FieldPath path, google::protobuf::Mes
 grpc::ByteBuffer Join(const google::protobuf::MessageLite& message, FieldPath path,
                       grpc::Slice payload);
 
+inline std::string MethodPath(const std::string& name) { return "/blockgemm.v1.BlockGemm/" + name; }
+
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.raw_code()), std::string(status.message())};
 }

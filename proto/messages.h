@@ -157,7 +157,8 @@ struct TuneProgress {
   absl::Duration time;
   int completed = 0;
   int total = 0;
-  std::string best;  // So far.
+  std::string best;         // So far.
+  std::string tuning_json;  // In the last step: a tuning file that holds just this choice.
 };
 
 struct Limits {

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <malloc.h>
+
+namespace blockgemm {
+
+// For main() in a program that moves large messages. By default glibc gives each large buffer back
+// to the kernel, and the next message pays a page fault for every 4 KiB of it.
+inline void KeepFreedBuffers() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe): before any thread starts.
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);  // NOLINT(concurrency-mt-unsafe)
+}
+
+}  // namespace blockgemm

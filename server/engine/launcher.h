@@ -1,0 +1,38 @@
+// Turns calls into one Backend::Run: a slice of a large call, a whole call, or several merged.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/backend.h"
+#include "server/engine/call.h"
+#include "server/engine/planner.h"
+
+namespace blockgemm::server {
+
+// Whether two calls get from one launch the bits that each would get alone.
+bool CanMerge(const Call& first, const Call& second);
+
+// For the thread that holds the device.
+class Launcher {
+ public:
+  Launcher(Backend& backend, Planner& planner) : backend_(backend), planner_(planner) {}
+
+  // Runs the next `launch_rows` rows of each call, and updates its progress, status and timings.
+  // Several calls must be mergeable and fit one launch together.
+  void Launch(absl::Span<Call* const> calls);
+
+ private:
+  int64_t ListPieces(absl::Span<Call* const> calls);
+  Tactic TacticFor(const Call& first, int64_t rows);
+
+  Backend& backend_;
+  Planner& planner_;
+  // Kept between launches for their capacity.
+  std::vector<Rows> pieces_;
+  std::vector<int32_t> group_rows_;
+  std::vector<int64_t> group_starts_;
+};
+
+}  // namespace blockgemm::server

@@ -1,0 +1,35 @@
+// Everything that an operator can set. docs/server.md describes the flags.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+
+namespace blockgemm::server {
+
+inline constexpr int64_t kMiB = int64_t{1} << 20;
+
+struct Options {
+  std::vector<std::string> listen = {"127.0.0.1:50051"};
+  std::string metrics_listen = "127.0.0.1:9750";  // Empty for none.
+  std::string tuning_file;
+  bool shm = false;
+  absl::Duration grace_period = absl::Seconds(20);
+
+  int64_t max_message_bytes = 256 * kMiB;
+  int64_t max_in_flight_bytes = 2048 * kMiB;
+  int64_t max_weight_bytes = 0;  // 0 is the device's memory.
+  int64_t max_upload_bytes = 0;  // 0 is half of the host's memory.
+  int64_t max_rpcs = 256;
+  int64_t stream_depth = 8;
+  int64_t max_merge = 64;
+  int64_t max_shm_regions = 64;
+  int64_t shm_region_bytes = 32 * kMiB;
+  int64_t max_metric_shapes = 256;
+  int64_t staging_bytes = 64 * kMiB;
+  int upload_threads = 0;  // 0 is half of the cores, from 2 to 8.
+};
+
+}  // namespace blockgemm::server

@@ -1,0 +1,41 @@
+// The gRPC server: the BlockGemm service, health and reflection.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/messages.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+#include "server/options.h"
+#include "server/shm/front.h"
+
+namespace blockgemm::server {
+
+class RpcFront {
+ public:
+  // All outlive the front.
+  struct Parts {
+    const Options& options;
+    Engine& engine;
+    Metrics& metrics;
+    ShmFront* shm;  // Null without --shm.
+    std::function<ServerInfo()> info;
+  };
+
+  static absl::StatusOr<std::unique_ptr<RpcFront>> Start(Parts parts);
+  // Cancels the RPCs that are still open, and waits for their handlers.
+  virtual ~RpcFront() = default;
+
+  // Options::listen, with the ports that were bound.
+  virtual const std::vector<std::string>& addresses() const = 0;
+  virtual void FailHealthChecks() = 0;
+};
+
+// HOST:PORT with another port.
+std::string WithPort(const std::string& address, int port);
+
+}  // namespace blockgemm::server

@@ -1,0 +1,27 @@
+// Checks that uploads and calls share. Errors are INVALID_ARGUMENT and start with the field.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/messages.h"
+
+namespace blockgemm::server {
+
+absl::Status CheckName(std::string_view name);
+
+// A caller's text, cut short and made safe to print.
+std::string Quoted(std::string_view text);
+// A caller's numbers, cut short.
+std::string Listed(absl::Span<const int64_t> values);
+
+// That the data has the size that the type and the shape call for.
+absl::Status CheckData(std::string_view field, const Tensor& tensor);
+absl::Status CheckBiasShape(const Tensor& bias, const WeightShape& weight);
+
+std::vector<float> ToFloats(DType type, Bytes values);
+
+}  // namespace blockgemm::server
