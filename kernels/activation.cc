@@ -148,8 +148,6 @@ absl::StatusOr<ActivationRequest> ParseActivation(std::string_view text) {
           words[i]);
     }
   }
-  // A text with options spells a whole recipe, so a missing "pow2" is not inherited.
-  if (words.size() > 1 && !request.power_of_two) request.power_of_two = false;
   return request;
 }
 

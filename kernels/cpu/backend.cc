@@ -189,7 +189,6 @@ class CpuBackend final : public Backend {
     pool_.Run(std::ssize(bands_) * panels, threads, [&](int64_t task, int) {
       const Band& band = bands_[task / panels];
       const int64_t column = task % panels * kPanelRows;
-      // NOLINTNEXTLINE(*-member-init): Multiply writes the rows that are read.
       alignas(64) std::array<float, kBandRows * kPanelRows> sums;
       Multiply(kernel, {&weight.layout(), weight.Panel(rows_[band.first].matrix, column),
                         &x_[band.first * stride], stride, band.rows, sums.data()});

@@ -9,7 +9,6 @@
 #include "hwy/foreach_target.h"  // Includes this file once for each instruction set.
 #include "hwy/highway.h"
 
-// NOLINTBEGIN(*-avoid-c-arrays): std::array would drop the vector types' attributes.
 HWY_BEFORE_NAMESPACE();
 namespace blockgemm::cpu::HWY_NAMESPACE {
 namespace {
@@ -75,11 +74,13 @@ HWY_INLINE void DecodeTile(const TileLayout& layout, const uint8_t* tile, int64_
     for (const int64_t end = k + layout.block_k; k < end; k += kPerWord, codes += kPanelRows) {
       BLOCKGEMM_UNROLL
       for (int index = 0; index < kPerWord; ++index) {
+        FloatVec weights[kVectors];
         BLOCKGEMM_UNROLL
         for (int64_t v = 0; v < kVectors; ++v) {
           const WordVec words = hn::LoadU(Words(), codes + v * kLanes);
-          sink.Take(k + index, v, hn::Mul(DecodeLanes<kElement>(words, index), scales[v]));
+          weights[v] = hn::Mul(DecodeLanes<kElement>(words, index), scales[v]);
         }
+        sink.Take(k + index, weights);
       }
     }
   }
@@ -98,11 +99,12 @@ class Accumulator {
     }
   }
 
-  HWY_INLINE void Take(int64_t k, int64_t v, FloatVec weights) {
+  HWY_INLINE void Take(int64_t k, const FloatVec (&weights)[kVectors]) {
     BLOCKGEMM_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      sums_[row][v] =
-          hn::MulAdd(hn::Set(Floats(), x_[row * x_stride_ + k]), weights, sums_[row][v]);
+      const FloatVec x = hn::Set(Floats(), x_[row * x_stride_ + k]);
+      BLOCKGEMM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums_[row][v] = hn::MulAdd(x, weights[v], sums_[row][v]);
     }
   }
 
@@ -125,7 +127,10 @@ class Accumulator {
 
 // A decoded strip of a tile, kStagedVectors wide.
 struct Stage {
-  HWY_INLINE void Take(int64_t k, int64_t v, FloatVec decoded) { weights[k][v] = decoded; }
+  HWY_INLINE void Take(int64_t k, const FloatVec (&decoded)[kStagedVectors]) {
+    BLOCKGEMM_UNROLL
+    for (int v = 0; v < kStagedVectors; ++v) weights[k][v] = decoded[v];
+  }
 
   FloatVec weights[kTileK][kStagedVectors];
 };
@@ -151,10 +156,7 @@ void MultiplyStage(const Stage& stage, const float* x, int64_t x_stride, int64_t
     if (rows < kRows) return MultiplyStage<kRows - 1>(stage, x, x_stride, rows, totals);
   }
   Accumulator<kRows, kStagedVectors> sums(x, x_stride);
-  for (int64_t k = 0; k < kTileK; ++k) {
-    BLOCKGEMM_UNROLL
-    for (int v = 0; v < kStagedVectors; ++v) sums.Take(k, v, stage.weights[k][v]);
-  }
+  for (int64_t k = 0; k < kTileK; ++k) sums.Take(k, stage.weights[k]);
   sums.AddTo(totals);
 }
 
@@ -200,7 +202,6 @@ void MultiplyPanel(Kernel kernel, const PanelProduct& product) {
 }  // namespace
 }  // namespace blockgemm::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-// NOLINTEND(*-avoid-c-arrays)
 
 #if HWY_ONCE
 namespace blockgemm::cpu {

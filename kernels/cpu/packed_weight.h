@@ -54,7 +54,7 @@ class PackedWeight final : public Weight {
   void Pack(const WeightSlab& slab);
 
   TileLayout layout_;
-  hwy::AlignedFreeUniquePtr<uint8_t[]> tiles_;  // NOLINT(*-avoid-c-arrays): Highway's type.
+  hwy::AlignedFreeUniquePtr<uint8_t[]> tiles_;
   std::vector<float> row_scales_;
 };
 

@@ -11,7 +11,7 @@ namespace blockgemm::test {
 namespace {
 
 std::string Directory() {
-  const char* directory = std::getenv("BLOCKGEMM_VECTORS");  // NOLINT(concurrency-mt-unsafe)
+  const char* directory = std::getenv("BLOCKGEMM_VECTORS");
   return directory == nullptr ? "" : directory;
 }
 
