@@ -16,3 +16,4 @@ foreach(directory
 endforeach()
 
 include(cmake/bundle.cmake)
+include(cmake/install.cmake)

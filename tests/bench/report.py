@@ -168,11 +168,11 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 def axis_position(ratio: float) -> float:
     share = math.log(ratio / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
-    return LABEL_WIDTH + AXIS_WIDTH * min(max(share, 0), 1)
+    return LABEL_WIDTH + AXIS_WIDTH * min(max(share, -0.02), 1.06)  # Short of the labels.
 
 
 def panel(name: str, results: Sequence[Result]) -> str:
-    parts = [text(LABEL_WIDTH - 20, 0, f'<tspan font-weight="bold">{name}</tspan>', "end")]
+    parts = [text(LABEL_WIDTH - 35, 0, f'<tspan font-weight="bold">{name}</tspan>', "end")]
     for tick in TICKS:
         x = axis_position(tick)
         stroke = f'stroke="{OURS_COLOUR}" stroke-width="2"' if tick == 1 else 'stroke="#ddd"'

@@ -4,3 +4,7 @@ if(BLOCKGEMM_CUDA)
     LIBRARIES blockgemm_test_support CUDA::cudart_static)
   target_link_options(library_test PRIVATE LINKER:--wrap=cudaMalloc)
 endif()
+
+add_test(NAME installed_package
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed_package_test.sh
+    ${PROJECT_BINARY_DIR} $<TARGET_FILE:blockgemm-server> ${CMAKE_CXX_COMPILER})
