@@ -1,0 +1,17 @@
+# Assembles an importable package in python/ of the build folder: links to the sources, and the
+# native piece where Python's headers are installed. pip builds the same through setup.py.
+
+set(package ${PROJECT_BINARY_DIR}/python/blockgemm)
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS src/blockgemm/*.py* src/blockgemm/py.typed src/blockgemm/v1)
+foreach(entry ${entries})
+  cmake_path(GET entry FILENAME name)
+  file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
+endforeach()
+
+find_package(Python3 3.11 COMPONENTS Interpreter Development.Module)
+if(Python3_FOUND)
+  Python3_add_library(blockgemm_python MODULE native/region_module.cc ../cpp/region_channel.cc)
+  set_target_properties(blockgemm_python PROPERTIES
+    OUTPUT_NAME _region SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package})
+endif()

@@ -1,0 +1,1 @@
+../../../../cpp/region_channel.cc

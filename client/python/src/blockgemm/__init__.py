@@ -1,0 +1,33 @@
+"""Block-scaled FP4 and FP8 matrix products on a blockgemm server. Start at `Client`."""
+
+from blockgemm._client import Client
+from blockgemm._errors import Error
+from blockgemm._options import Activation, Divisor, Multiplier
+from blockgemm._quantized import Quantized
+from blockgemm._results import (
+    Measurement,
+    Result,
+    ServerInfo,
+    Tactic,
+    Timings,
+    WeightInfo,
+    WeightShape,
+)
+from blockgemm._shm import InPlaceCall
+
+__all__ = [
+    "Activation",
+    "Client",
+    "Divisor",
+    "Error",
+    "InPlaceCall",
+    "Measurement",
+    "Multiplier",
+    "Quantized",
+    "Result",
+    "ServerInfo",
+    "Tactic",
+    "Timings",
+    "WeightInfo",
+    "WeightShape",
+]

@@ -1,0 +1,164 @@
+"""One product: from the caller's arguments to a request, and from the reply to the caller's Y."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockgemm import _arrays, _quantized
+from blockgemm._arrays import Array
+from blockgemm._errors import invalid
+from blockgemm._options import ACCUMULATIONS, Activation, ScaleLike, encode_activation, integers
+from blockgemm._quantized import Quantized
+from blockgemm.v1 import blockgemm_pb2 as pb
+
+_FOREVER = 1e8  # Seconds. Timers overflow on much more.
+
+
+class GemmOptions(TypedDict, total=False):
+    """`Client.gemm` explains these."""
+
+    out_dtype: object
+    alpha: float | None
+    beta: float | None
+    c: Array | None
+    bias: Array | None
+    group_rows: Sequence[int] | Array | None
+    activation: str | Activation | None
+    input_scale: ScaleLike | None
+    accumulation: str | None
+    tactic: str | None
+    version: str | None
+    out: Array | None
+    timeout: float | None
+
+
+class Operand(NamedTuple):
+    """Values, and the two fields of a message that can carry them: inline, or in shared memory."""
+
+    message: pb.Tensor | pb.QuantizedTensor
+    bytes_field: str
+    span_field: str
+    values: NDArray[Any]
+
+
+class Call:
+    """Borrows the caller's arrays.
+
+    Attributes:
+        request: All but the operands' bytes.
+        operands: X first.
+        rows: The leading axes of X, and so of Y.
+        dtype: The type of Y.
+    """
+
+    def __init__(
+        self,
+        weight: str,
+        x: Array | Quantized,
+        *,
+        out_dtype: object = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        c: Array | None = None,
+        bias: Array | None = None,
+        group_rows: Sequence[int] | Array | None = None,
+        activation: str | Activation | None = None,
+        input_scale: ScaleLike | None = None,
+        accumulation: str | None = None,
+        tactic: str | None = None,
+        version: str | None = None,
+        out: Array | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._deadline = None if timeout is None else time.monotonic() + min(timeout, _FOREVER)
+        self._out = out
+        self.request = request = pb.GemmRequest(
+            weight=weight,
+            version=version,
+            alpha=None if alpha is None else float(alpha),
+            beta=None if beta is None else float(beta),
+            group_rows=None if group_rows is None else integers(group_rows, "group_rows"),
+            activation=encode_activation(activation, input_scale),
+            accumulation=ACCUMULATIONS.number(accumulation, "accumulation"),
+            tactic=tactic,
+        )
+        self.operands: list[Operand] = []
+        self.dtype = self._add_quantized(x) if isinstance(x, Quantized) else self._add_dense(x)
+        if out is not None:
+            self.dtype = self._out_dtype(out, out_dtype)
+        elif out_dtype is not None:
+            self.dtype = _arrays.output_dtype(out_dtype, "out_dtype")
+        request.output_type = _arrays.WIRE_TYPES[self.dtype]
+        if bias is not None:
+            self._add(bias, "bias", request.bias)
+        if c is not None:
+            self._check_rows(self._add_rows(c, "c", request.c), "c")
+
+    def seconds_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)
+
+    def copy_operands(self) -> None:
+        """Frees the caller's arrays for reuse."""
+        self.operands = [each._replace(values=each.values.copy()) for each in self.operands]
+
+    def inline_request(self) -> pb.GemmRequest:
+        """The request for gRPC, which holds the operands' bytes."""
+        for message, bytes_field, _, values in self.operands:
+            setattr(message, bytes_field, values.tobytes())
+        return self.request
+
+    def inline_y(self, reply: pb.GemmResponse) -> NDArray[Any]:
+        # The copy is writable, which a view of the reply's bytes is not.
+        return np.frombuffer(reply.y.data, self.dtype).reshape(*self.rows, reply.y.shape[1]).copy()
+
+    def output(self, y: NDArray[Any]) -> Array:
+        return _arrays.like(y, self._x) if self._out is None else _arrays.fill(self._out, y)
+
+    def _add(self, value: Array, field: str, message: pb.Tensor) -> Array:
+        array = _arrays.as_array(value, field)
+        values = _arrays.to_numpy(array, _arrays.describe(array, field, message))
+        self.operands.append(Operand(message, "data", "region", values))
+        return array
+
+    def _add_rows(self, value: Array, field: str, message: pb.Tensor) -> Array:
+        """Adds X or C with its leading axes flattened into M."""
+        array = self._add(value, field, message)
+        if array.ndim == 0:
+            raise invalid(f"{field} is a scalar; it must have rows")
+        message.shape[:] = [math.prod(array.shape[:-1]), array.shape[-1]]
+        return array
+
+    def _add_dense(self, x: Array) -> _arrays.DType:
+        self._x = self._add_rows(x, "x", self.request.x)
+        self.rows = tuple(self._x.shape[:-1])
+        return self.operands[0].values.dtype
+
+    def _add_quantized(self, x: Quantized) -> _arrays.DType:
+        message = self.request.quantized_x
+        codes, scales = _quantized.describe(x, message, is_weight=False)
+        for field, part in (("data", codes), ("scales", scales)):
+            if part is not None:
+                self.operands.append(
+                    Operand(message, field, f"{field}_region", _arrays.to_numpy(*part))
+                )
+        self._x = codes.array
+        self.rows = tuple(message.shape[:-1])
+        return _arrays.BFLOAT16
+
+    def _check_rows(self, array: Array, field: str) -> None:
+        if array.ndim == 0 or array.shape[:-1] != self.rows:
+            legal = ", ".join([*map(str, self.rows), "N"])
+            raise invalid(f"{field} has shape {list(array.shape)}; it must be [{legal}]")
+
+    def _out_dtype(self, out: Array, out_dtype: object) -> _arrays.DType:
+        if not isinstance(out, np.ndarray) and not _arrays.is_torch(out):
+            raise invalid(f"out is a {type(out).__name__}; it must be an array or a tensor")
+        self._check_rows(out, "out")
+        dtype = _arrays.output_dtype(out.dtype, "the type of out")
+        if out_dtype is not None and _arrays.output_dtype(out_dtype, "out_dtype") != dtype:
+            raise invalid(f"out_dtype is {_arrays.type_name(out_dtype)}, but out is {dtype}")
+        return dtype

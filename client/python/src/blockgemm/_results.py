@@ -1,0 +1,168 @@
+"""What the server answers, free of protobuf."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from blockgemm._arrays import Array
+from blockgemm._options import (
+    ACCURACY_CLASSES,
+    ELEMENTS,
+    FORMATS,
+    Activation,
+    Divisor,
+    Multiplier,
+    decode_activation,
+    decode_scale,
+)
+from blockgemm.v1 import blockgemm_pb2 as pb
+
+
+@dataclass(frozen=True)
+class WeightShape:
+    """Describes a weight that need not exist, for `Client.tactics` and `Client.tune`."""
+
+    format: str
+    n: int
+    k: int
+    l: int = 1  # noqa: E741
+    element: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    """A stack of `l` matrices of `n` rows by `k` values, with every default resolved.
+
+    `version` is a digest of the quantized content and the options, the same on every device.
+    """
+
+    name: str
+    version: str
+    format: str
+    element: str
+    l: int  # noqa: E741
+    n: int
+    k: int
+    activation: Activation
+    batch_invariant: bool
+    has_bias: bool
+    global_scale: Multiplier | Divisor | None
+    segment_rows: tuple[int, ...]
+    device_bytes: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.k) if self.l == 1 else (self.l, self.n, self.k)
+
+    @classmethod
+    def _decode(cls, message: pb.WeightInfo) -> Self:
+        return cls(
+            name=message.name,
+            version=message.version,
+            format=FORMATS.name(message.format),
+            element=ELEMENTS.name(message.element),
+            l=message.l,
+            n=message.n,
+            k=message.k,
+            activation=decode_activation(message.activation),
+            batch_invariant=message.batch_invariant,
+            has_bias=message.has_bias,
+            global_scale=decode_scale(message.global_scale),
+            segment_rows=tuple(message.segment_rows),
+            device_bytes=message.device_bytes,
+        )
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Where a call's time went on the server, in seconds."""
+
+    queue: float
+    copy_in: float
+    device: float
+    copy_out: float
+    total: float
+
+    @classmethod
+    def _decode(cls, message: pb.Timings) -> Self:
+        return cls(
+            message.queue_seconds,
+            message.copy_in_seconds,
+            message.device_seconds,
+            message.copy_out_seconds,
+            message.total_seconds,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Y, and how it was computed. `merged_calls` counts the calls that shared its launch."""
+
+    output: Array
+    version: str
+    tactic: str
+    timings: Timings
+    merged_calls: int
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """A kernel with its tile and K split.
+
+    Attributes:
+        accuracy: "precise" or "narrow".
+        order: Tactics of one order give the same bits.
+        chosen: Whether a call that names no tactic gets this one.
+    """
+
+    name: str
+    accuracy: str
+    workspace_bytes: int
+    order: int
+    chosen: bool
+
+    @classmethod
+    def _decode(cls, message: pb.Tactic, chosen: str) -> Self:
+        accuracy = ACCURACY_CLASSES.name(message.accuracy)
+        return cls(
+            message.name, accuracy, message.workspace_bytes, message.order, message.name == chosen
+        )
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A tactic's median launch, with the weight out of cache."""
+
+    tactic: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """`limits` has the fields of the wire contract's Limits, such as "max_message_bytes"."""
+
+    build: str
+    instance_id: str
+    device: str
+    device_model: str
+    formats: tuple[str, ...]
+    device_memory_bytes: int
+    weight_bytes: int
+    weight_count: int
+    shared_memory: bool
+    limits: dict[str, int]
+
+    @classmethod
+    def _decode(cls, message: pb.ServerInfo) -> Self:
+        fields = message.limits.DESCRIPTOR.fields
+        return cls(
+            build=message.build,
+            instance_id=message.instance_id,
+            device=message.device,
+            device_model=message.device_model,
+            formats=tuple(FORMATS.name(number) for number in message.formats),
+            device_memory_bytes=message.device_memory_bytes,
+            weight_bytes=message.weight_bytes,
+            weight_count=message.weight_count,
+            shared_memory=message.shared_memory,
+            limits={field.name: getattr(message.limits, field.name) for field in fields},
+        )

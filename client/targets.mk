@@ -1,0 +1,39 @@
+# The clients' own targets:
+#
+#   make test-models   the tests that need torch, the producers' libraries and a downloaded model
+#   make fuzz          each checkpoint reader under libFuzzer, for FUZZ_SECONDS; needs clang
+#   make stubs         regenerate the Python stubs after a change to the .proto
+
+FUZZ_SECONDS ?= 30
+
+.PHONY: fuzz stubs test-models
+
+test-models: everything .venv/demo.installed .venv/test.installed .venv/models.installed
+	$(PYTHON) -m pytest tests/models
+
+# Stubs refuse a runtime older than their generator, so this is the oldest that the package allows.
+# It has wheels for Python 3.11 and 3.12.
+stubs:
+	python3 -m venv build/stubs
+	build/stubs/bin/pip install --quiet grpcio-tools==1.59.0 'setuptools<80'
+	build/stubs/bin/python -m grpc_tools.protoc -I proto blockgemm/v1/blockgemm.proto \
+	  $(foreach kind,python pyi grpc_python,--$(kind)_out client/python/src)
+
+FUZZ_CXX := clang++ -std=c++20 -O1 -g1 -I. -fsanitize=fuzzer,address,undefined \
+  -fno-sanitize-recover=all
+FUZZ_OBJECTS := $(patsubst %,build/fuzz/%.o,errors gguf json npy safetensors tensor)
+FUZZ_HEADERS := $(wildcard client/checkpoint/*.h tests/client/checkpoint/*.h)
+FUZZERS := $(addprefix build/fuzz/,Gguf Npy Safetensors)
+
+$(FUZZ_OBJECTS): build/fuzz/%.o: client/checkpoint/%.cc $(FUZZ_HEADERS)
+	@mkdir -p $(@D)
+	$(FUZZ_CXX) -c $< -o $@
+
+$(FUZZERS): build/fuzz/%: tests/client/checkpoint/fuzzer.cc $(FUZZ_OBJECTS)
+	$(FUZZ_CXX) -DBLOCKGEMM_FUZZ=$* $^ -o $@ $$(pkg-config --libs absl_statusor absl_str_format)
+
+fuzz: $(FUZZERS)
+	@set -e; for fuzzer in $^; do \
+	  mkdir -p $$fuzzer.corpus; echo $$fuzzer; \
+	  $$fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=10 \
+	    -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer. $$fuzzer.corpus; done

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from oracle import BF16, F32, assert_close, normal, product
+
+import blockgemm
+
+pytest.importorskip("blockgemm._region", reason="built without Python's headers")
+
+W = normal(48, 64)
+X = normal(3, 64)
+
+
+def test_calls_make_no_rpc(shm_client, monkeypatch):
+    shm_client.upload("w", W, format="mxfp4")
+    monkeypatch.setattr(shm_client, "_open_stub", object())
+    assert_close(shm_client.gemm("w", X), product(X, W, "mxfp4"))
+    assert_close(shm_client.gemm("w", X, c=np.ones((3, 48), F32)), product(X, W, "mxfp4") + 1)
+
+
+def test_a_remembered_call_follows_its_data_its_options_and_its_weight(shm_client, client):
+    calls = [(X, {}), (2 * X, {}), (X[:2], {}), (X.astype(BF16), {}), (X, {"alpha": 3.0})]
+    for weight in (W, normal(20, 64), normal(90, 64)):
+        client.upload("w", weight, format="mxfp4")
+        outputs = [shm_client.gemm("w", x, **options) for x, options in calls]
+        for y, (x, options) in zip(outputs, calls, strict=True):
+            np.testing.assert_array_equal(y, client.gemm("w", x, **options), strict=True)
+
+
+def test_a_call_too_large_for_a_region_goes_over_grpc(shm_client):
+    n = 4096
+    m = shm_client.info().limits["shm_region_bytes"] // (4 * n) + 1
+    w, x = normal(n, 1), normal(m, 1)
+    shm_client.upload("w", w, format="mxfp4")
+    assert_close(shm_client.gemm("w", x)[-3:], product(x[-3:], w, "mxfp4"))
+
+
+def test_in_place_copies_neither_x_nor_y(shm_client):
+    shm_client.upload("w", W, format="mxfp4")
+    call = shm_client.in_place("w", X, alpha=2)
+    first = call.run()
+    assert_close(first, 2 * product(X, W, "mxfp4"))
+    call.x[...] = -X
+    assert np.shares_memory(call.run(), first)
+    del call
+    shm_client.close()
+    assert_close(first, -2 * product(X, W, "mxfp4"))  # The view keeps its memory mapped.
+
+
+def test_past_the_limit_on_regions_calls_still_work(start_server, fails):
+    with start_server("--shm", "--max-shm-regions", "1") as server:
+        client = blockgemm.Client(server.address, shm=True)
+        client.upload("w", W, format="mxfp4")
+        with fails("RESOURCE_EXHAUSTED"):
+            client.in_place("w", X)
+        for future in [client.submit("w", X) for _ in range(50)]:
+            assert_close(future.result().output, product(X, W, "mxfp4"))
+        client.close()
+
+
+def test_the_server_must_offer_it(start_server, client, fails):
+    with start_server() as server, fails("FAILED_PRECONDITION", "--shm"):
+        blockgemm.Client(server.address, shm=True)
+    with fails("FAILED_PRECONDITION", "shm=True"):
+        client.in_place("w", X)
+
+
+def test_without_the_native_piece_calls_go_over_grpc(server, client, monkeypatch):
+    monkeypatch.setattr(blockgemm._shm, "AVAILABLE", False)
+    client.upload("w", W, format="mxfp4")
+    with pytest.warns(RuntimeWarning, match="gRPC"):
+        fallback = blockgemm.Client(server.address, shm=True)
+    with fallback:
+        assert_close(fallback.gemm("w", X), product(X, W, "mxfp4"))

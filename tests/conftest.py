@@ -1,0 +1,66 @@
+"""Fixtures for the tests that drive real programs: a server, a client and the command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    programs = ROOT / "bin" if (ROOT / "bin").is_dir() else ROOT / "build/bin"
+    parser.addoption("--bin-dir", type=Path, default=programs, help="the folder of the programs")
+    parser.addoption("--device", default="cpu", help="the server's device, such as cuda:0")
+
+
+def pytest_configure(config):
+    # In a build and in the bundle alike, the package lies beside the programs.
+    sys.path.insert(0, str(config.getoption("--bin-dir").resolve().parent / "python"))
+
+
+@pytest.fixture(scope="session")
+def bin_dir(pytestconfig):
+    return pytestconfig.getoption("--bin-dir").resolve()
+
+
+@pytest.fixture(scope="session")
+def start_server(bin_dir, pytestconfig):
+    from blockgemm.testing import LocalServer
+
+    device = pytestconfig.getoption("--device")
+    return lambda *flags: LocalServer(bin_dir / "blockgemm-server", *flags, device=device)
+
+
+@pytest.fixture(scope="session")
+def server(start_server):
+    with start_server("--shm") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    """A client of a server that holds no weights."""
+    import blockgemm
+
+    with blockgemm.Client(server.address) as connected:
+        yield connected
+        for weight in connected.list():
+            connected.delete(weight.name)
+
+
+@pytest.fixture
+def cli(bin_dir, server, client, tmp_path):
+    """Runs the command in tmp_path. Returns its output, or with `fails` its message."""
+
+    def run(*arguments, fails=False):
+        command = [bin_dir / "blockgemm", "--server", server.address, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=tmp_path, capture_output=True, errors="replace", timeout=300
+        )
+        assert done.returncode >= 0, done.stderr
+        assert (done.returncode != 0) == fails, done.stdout + done.stderr
+        return done.stderr if fails else done.stdout
+
+    return run
