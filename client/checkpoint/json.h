@@ -1,0 +1,33 @@
+// JSON from files that nobody vouches for. Private to this directory: nlohmann is slow to compile.
+#pragma once
+
+#include <cstddef>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/errors.h"
+
+namespace blockgemm::checkpoint {
+
+using Json = nlohmann::json;
+
+inline constexpr size_t kMaxJsonBytes = 100'000'000;
+inline constexpr int kMaxJsonDepth = 32;
+inline constexpr int kMaxJsonValues = 1'000'000;
+
+// Parses an object within the limits above. Takes a BOM, and Python's NaN and Infinity as null.
+absl::StatusOr<Json> ParseJsonObject(std::string_view text);
+
+// Calls `read`, turning nlohmann's complaint about a missing key or a wrong type into a status.
+template <typename Read>
+auto CatchJsonErrors(std::string_view what, Read read) -> decltype(read()) {
+  try {
+    return read();
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    return Invalid("%s is malformed: %s", what, message.substr(message.find("] ") + 2));
+  }
+}
+
+}  // namespace blockgemm::checkpoint

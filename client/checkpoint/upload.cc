@@ -1,0 +1,126 @@
+#include "client/checkpoint/upload.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/status.h"
+
+namespace blockgemm::checkpoint {
+namespace {
+
+constexpr int64_t kPieceBytes = 4 << 20;
+
+// A matrix to send, and as what.
+struct Piece {
+  UploadPart part;
+  TensorView rows;
+  Scalar type;
+
+  int64_t row_bytes() const { return rows.shape[1] * SizeOf(type); }
+};
+
+bool HasBias(const Layer& layer) {
+  return std::ranges::any_of(layer.matrices, [](const Matrix& matrix) {
+    return std::ranges::any_of(matrix.segments,
+                               [](const Segment& s) { return s.bias.has_value(); });
+  });
+}
+
+// Stands in for a missing bias when a layer is fused with one that has its own.
+TensorView Zeros(int64_t count) {
+  static constexpr float kZero = 0.0F;
+  return TensorView{.type = Scalar::kF32, .data = reinterpret_cast<const char*>(&kZero)}.Repeated(
+      0, count);
+}
+
+std::vector<Piece> PiecesOf(const Layer& layer) {
+  const bool float_scales = InfoOf(layer.shape.format).scale_type == ScaleType::kF32;
+  const bool has_bias = HasBias(layer);
+  std::vector<Piece> pieces;
+  for (const Matrix& matrix : layer.matrices) {
+    for (const auto& [data, scales, bias, global_scale] : matrix.segments) {
+      pieces.push_back({UploadPart::kData, data, layer.dense.value_or(data.type)});
+      if (scales) {
+        pieces.push_back(
+            {UploadPart::kScales, *scales, float_scales ? Scalar::kF32 : scales->type});
+      }
+      if (has_bias) {
+        const TensorView row = bias.value_or(Zeros(data.shape[0])).Repeated(0, 1);
+        pieces.push_back({UploadPart::kBias, row, Scalar::kF32});
+      }
+    }
+  }
+  std::ranges::stable_sort(pieces, {}, &Piece::part);
+  return pieces;
+}
+
+UploadRequest HeaderOf(const Layer& layer, bool batch_invariant) {
+  const auto [format, element, l, n, k] = layer.shape;
+  GlobalScales global_scales{.kind = layer.global_scale_kind};
+  std::vector<int64_t> segment_rows;
+  if (InfoOf(format).has_global_scale) {
+    for (const Segment& segment : layer.matrices[0].segments) {
+      segment_rows.push_back(segment.data.shape[0]);
+    }
+    for (const Matrix& matrix : layer.matrices) {
+      for (const Segment& each : matrix.segments) global_scales.values.push_back(each.global_scale);
+    }
+  }
+
+  UploadRequest request{
+      .name = layer.name, .activation = layer.activation, .batch_invariant = batch_invariant};
+  const Dims shape = l == 1 ? Dims{n, k} : Dims{l, n, k};
+  if (layer.dense) {
+    request.weight = DenseWeight{.values = {DTypeOf(*layer.dense), shape},
+                                 .format = format,
+                                 .element = element,
+                                 .segment_rows = std::move(segment_rows)};
+  } else {
+    request.weight = QuantizedTensor{.format = format,
+                                     .element = element,
+                                     .shape = shape,
+                                     .global_scale = std::move(global_scales),
+                                     .segment_rows = std::move(segment_rows)};
+  }
+  if (HasBias(layer)) request.bias = Tensor{DType::kF32, Dims(shape.begin(), shape.end() - 1)};
+  return request;
+}
+
+}  // namespace
+
+DType DTypeOf(Scalar type) {
+  if (type == Scalar::kBf16) return DType::kBf16;
+  return type == Scalar::kF16 ? DType::kF16 : DType::kF32;
+}
+
+int64_t UploadBytes(const Layer& layer) {
+  int64_t bytes = 0;
+  for (const Piece& piece : PiecesOf(layer)) bytes += piece.rows.shape[0] * piece.row_bytes();
+  return bytes;
+}
+
+absl::StatusOr<WeightInfo> Upload(const Client& client, const Layer& layer, bool batch_invariant,
+                                  absl::FunctionRef<void(int64_t bytes)> on_sent) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const auto uploader,
+                             client.BeginUpload(HeaderOf(layer, batch_invariant)));
+  std::string scratch;
+  UploadPart part = UploadPart::kData;
+  int64_t offset = 0;
+  for (const Piece& piece : PiecesOf(layer)) {
+    if (std::exchange(part, piece.part) != piece.part) offset = 0;
+    const int64_t rows = piece.rows.shape[0];
+    const int64_t step = std::max<int64_t>(kPieceBytes / piece.row_bytes(), 1);
+    for (int64_t first = 0; first < rows; first += step) {
+      const std::string_view bytes =
+          ReadRows(piece.rows, first, std::min(step, rows - first), piece.type, scratch);
+      BLOCKGEMM_RETURN_IF_ERROR(uploader->Write(part, offset, BytesOf(bytes)));
+      offset += std::ssize(bytes);
+      on_sent(std::ssize(bytes));
+    }
+  }
+  return uploader->Finish();
+}
+
+}  // namespace blockgemm::checkpoint

@@ -1,0 +1,27 @@
+// One libFuzzer target for each value of BLOCKGEMM_FUZZ: Safetensors, Gguf or Npy.
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tests/client/checkpoint/fuzz_targets.h"
+#include "tests/client/checkpoint/samples.h"
+
+namespace checkpoint = blockgemm::checkpoint;
+
+extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  checkpoint::BLOCKGEMM_JOIN(Read, BLOCKGEMM_FUZZ)({reinterpret_cast<const char*>(data), size})
+      .IgnoreError();
+  return 0;
+}
+
+// Now and then starts afresh from a valid file, which spares the repository a binary corpus.
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
+                                          unsigned seed) {
+  static const std::vector<std::string> samples =
+      checkpoint::BLOCKGEMM_JOIN(BLOCKGEMM_FUZZ, Samples)();
+  if (seed % 64 != 0) return LLVMFuzzerMutate(data, size, max_size);
+  return samples[seed / 64 % samples.size()].copy(reinterpret_cast<char*>(data), max_size);
+}
