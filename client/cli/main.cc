@@ -1,0 +1,215 @@
+// The blockgemm command: its flags, and nothing else.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
+#include "kernels/formats/names.h"
+#include "kernels/version.h"
+
+namespace blockgemm::cli {
+namespace {
+
+using Action = std::function<absl::Status(const Client&)>;
+
+// `Target` is the enum, or an optional one.
+template <typename Enum, typename Target>
+CLI::Option* AddEnum(CLI::App& app, const std::string& flag, Target& target,
+                     const std::string& help) {
+  const auto parse = [flag, &target](const std::string& text) {
+    const absl::StatusOr<Enum> value = Parse<Enum>(flag.substr(flag.find("--")), text);
+    if (!value.ok()) throw CLI::ValidationError(std::string(value.status().message()));
+    target = *value;
+  };
+  return app.add_option_function<std::string>(flag, parse, help)->type_name("NAME");
+}
+
+// Commas separate the values, so that a list never swallows the arguments after it.
+template <typename T>
+CLI::Option* AddList(CLI::App& app, const std::string& flag, std::vector<T>& target,
+                     const std::string& help) {
+  return app.add_option(flag, target, help)->delimiter(',')->allow_extra_args(false);
+}
+
+// --NAME-scale multiplies and --NAME-divisor divides.
+void AddScale(CLI::App& app, const std::string& name, GlobalScales& scales,
+              const std::string& help) {
+  const auto add = [&](const std::string& flag, ScaleKind kind, const std::string& text) {
+    const auto set = [&scales, kind](const std::vector<float>& values) {
+      scales = {{values.begin(), values.end()}, kind};
+    };
+    return app.add_option_function<std::vector<float>>(flag, set, text)
+        ->delimiter(',')
+        ->allow_extra_args(false);
+  };
+  CLI::Option* multiplier = add("--" + name + "-scale", ScaleKind::kMultiplier, help);
+  add("--" + name + "-divisor", ScaleKind::kDivisor, "The same, as a divisor")
+      ->excludes(multiplier);
+}
+
+void AddFormat(CLI::App& app, std::optional<Format>& format, std::optional<Element>& element,
+               const std::string& help) {
+  AddEnum<Format>(app, "-f,--format", format,
+                  help + ": mxfp4, nvfp4, mxfp8, fp8_block, fp8_channel or fp8_tensor");
+  AddEnum<Element>(app, "--element", element, "e4m3 or e5m2, for fp8_tensor");
+}
+
+void AddActivation(CLI::App& app, ActivationFlags& flags) {
+  app.add_option("--activation", flags.text,
+                 "How X is quantized: none, or a format with options, such as mxfp8:floor");
+  AddScale(app, "input", flags.input_scale, "A calibrated scale for X, as a multiplier");
+}
+
+void AddAccumulation(CLI::App& app, Accumulation& accumulation) {
+  AddEnum<Accumulation>(app, "--accumulation", accumulation, "default, precise or fast");
+}
+
+CLI::App& AddCodes(CLI::App& command, QuantizedFlags& flags) {
+  CLI::App& app = *command.add_option_group("For a .npy file of codes");
+  app.add_option("--scales", flags.scales_path, "A .npy file of block scales");
+  AddList(app, "--shape", flags.shape, "In values, where the file's own shape does not tell");
+  AddEnum<Layout>(app, "--data-layout", flags.data_layout,
+                  "row_major, aiter_weight or trtllm_weight");
+  AddEnum<Layout>(app, "--scale-layout", flags.scale_layout,
+                  "row_major, column_major, aiter_scale, mfma16, mfma32, 128x4, 8x4, trtllm_scale");
+  AddScale(app, "global", flags.global_scale, "For nvfp4 and fp8_tensor, as a multiplier");
+  return app;
+}
+
+void AddProblem(CLI::App& app, ProblemFlags& flags) {
+  app.add_option("weight", flags.weight, "A weight on the server");
+  AddList(app, "-m,--m", flags.m, "Rows of X; several for several problems")->default_str("1");
+  AddFormat(app, flags.format, flags.element, "With --shape, describes a weight instead");
+  AddList(app, "--shape", flags.shape, "N,K or L,N,K");
+  AddActivation(app, flags.activation);
+  AddAccumulation(app, flags.accumulation);
+}
+
+Action DefineInfo(CLI::App& /*app*/) { return Info; }
+
+Action DefineList(CLI::App& app) {
+  auto prefix = std::make_shared<std::string>();
+  app.add_option("prefix", *prefix, "Only the names that start with this");
+  return [prefix](const Client& client) { return List(client, *prefix); };
+}
+
+Action DefineDelete(CLI::App& app) {
+  auto names = std::make_shared<std::vector<std::string>>();
+  app.add_option("names", *names, "The weights to free")->required();
+  return [names](const Client& client) { return Delete(client, *names); };
+}
+
+void AddFusions(CLI::App& app, checkpoint::Fusions& fusions) {
+  const auto choose = [&fusions](const std::string& name) {
+    fusions.qkv |= name == "qkv" || name == "all";
+    fusions.gate_up |= name == "gate_up" || name == "all";
+    fusions.experts |= name == "experts" || name == "all";
+  };
+  app.add_option("--fuse", "Join q/k/v, gate/up, or each expert's tensors into a stack")
+      ->delimiter(',')
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->check(CLI::IsMember({"qkv", "gate_up", "experts", "all"}))
+      ->each(choose);
+}
+
+Action DefineLoad(CLI::App& app) {
+  auto flags = std::make_shared<LoadFlags>();
+  app.add_option("path", flags->path,
+                 "A model's folder, a shard index, .safetensors, .gguf or .npy")
+      ->required();
+  AddFormat(app, flags->quantized.format, flags->quantized.element, "Quantize dense weights to");
+  AddActivation(app, flags->activation);
+  app.add_option("--include", flags->plan.include, "Only layers that match this glob or re:REGEX")
+      ->allow_extra_args(false);
+  app.add_option("--prefix", flags->plan.prefix, "Put this before every name");
+  AddFusions(app, flags->plan.fusions);
+  app.add_flag("--batch-invariant", flags->plan.batch_invariant, "The same bits at every M");
+  app.add_flag("-n,--dry-run", flags->dry_run, "Say what would be loaded; needs no server");
+  app.add_option("-j,--jobs", flags->jobs, "Uploads at a time")
+      ->check(CLI::Range(1, 16))
+      ->capture_default_str();
+  app.add_option("--name", flags->name, "For a .npy file: the weight's name, if not the file's");
+  app.add_option("--bias", flags->bias_path, "For a .npy file: a .npy file of the bias");
+  AddList(AddCodes(app, flags->quantized), "--segment-rows", flags->segment_rows,
+          "The rows under each global scale");
+  return [flags](const Client& client) { return Load(client, *flags); };
+}
+
+Action DefineGemm(CLI::App& app) {
+  auto flags = std::make_shared<GemmFlags>();
+  GemmRequest& request = flags->request;
+  app.add_option("weight", request.weight, "A weight on the server")->required();
+  app.add_option("x", flags->x_path, "A .npy file of X, [..., K]")->required();
+  app.add_option("y,-o,--output", flags->output_path, "The .npy file to write Y to")->required();
+  AddEnum<DType>(app, "--out-dtype", request.output_type,
+                 "bfloat16, float16 or float32; by default that of X, or float32 for codes");
+  app.add_option("--alpha", request.alpha, "Multiplies the product")->capture_default_str();
+  app.add_option("--beta", request.beta, "Multiplies C; by default 1");
+  app.add_option("--c", flags->c_path, "A .npy file of C, to add");
+  app.add_option("--bias", flags->bias_path, "A .npy file of a bias, in place of the weight's");
+  AddList(app, "--group-rows", request.group_rows, "For a stack: the rows that go to each matrix");
+  AddActivation(app, flags->activation);
+  AddAccumulation(app, request.accumulation);
+  app.add_option("--tactic", request.tactic, "A name from `blockgemm tactics`");
+  app.add_option("--version", request.version, "Fail unless the weight has this version");
+  app.add_option("--timeout", flags->timeout_seconds, "In seconds");
+  QuantizedFlags& codes = flags->quantized;
+  AddFormat(AddCodes(app, codes), codes.format, codes.element, "What X holds");
+  return [flags](const Client& client) { return Gemm(client, *flags); };
+}
+
+Action DefineTactics(CLI::App& app) {
+  auto flags = std::make_shared<ProblemFlags>();
+  AddProblem(app, *flags);
+  return [flags](const Client& client) { return Tactics(client, *flags); };
+}
+
+Action DefineTune(CLI::App& app) {
+  auto flags = std::make_shared<TuneFlags>();
+  AddProblem(app, flags->problem);
+  app.add_flag("--keep", flags->keep, "Have the server use the fastest from now on");
+  app.add_option("--save", flags->save_path, "Add the fastest to this tuning file");
+  return [flags](const Client& client) { return Tune(client, *flags); };
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("The client of a blockgemm server.", "blockgemm");
+  app.set_version_flag("-V,--version", std::string(Version()));
+  app.require_subcommand(1)->fallthrough();
+  std::string address = "127.0.0.1:50051";
+  app.add_option("-s,--server", address, "HOST:PORT or unix:PATH")->capture_default_str();
+
+  std::map<const CLI::App*, Action> actions;
+  const auto define = [&](const char* name, const char* help, const auto& add_flags) {
+    CLI::App* command = app.add_subcommand(name, help);
+    actions[command] = add_flags(*command);
+  };
+  define("load", "Upload a checkpoint or a .npy file", DefineLoad);
+  define("gemm", "Multiply a .npy file by a weight", DefineGemm);
+  define("list", "List the weights", DefineList);
+  define("delete", "Free weights", DefineDelete);
+  define("info", "Show the server's device, memory and limits", DefineInfo);
+  define("tactics", "List the kernels that can run a problem", DefineTactics);
+  define("tune", "Time those kernels", DefineTune);
+  CLI11_PARSE(app, argc, argv);
+
+  const absl::StatusOr<Client> client = Client::Connect(address);
+  const absl::Status status =
+      client.ok() ? actions.at(app.get_subcommands()[0])(*client) : client.status();
+  if (status.ok()) return 0;
+  std::fflush(stdout);
+  absl::FPrintF(stderr, "blockgemm: %s: %s\n", absl::StatusCodeToString(status.code()),
+                status.message());
+  return 1;
+}
+
+}  // namespace
+}  // namespace blockgemm::cli
+
+int main(int argc, char** argv) { return blockgemm::cli::Main(argc, argv); }

@@ -1,0 +1,129 @@
+#include "client/cli/operands.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/checkpoint/npy.h"
+#include "client/checkpoint/upload.h"
+#include "kernels/errors.h"
+#include "kernels/status.h"
+
+namespace blockgemm::cli {
+namespace {
+
+using checkpoint::InFile;
+using checkpoint::Scalar;
+using checkpoint::TensorView;
+
+// Arrays are sent by index. The mistakes below keep the number of bytes, so the server cannot tell.
+absl::Status CheckOrientation(const TensorView& array, Layout layout, int64_t rows) {
+  if (array.Squeezed().rank() < 2) return absl::OkStatus();
+  const int last = array.rank() - 1;
+  if (layout == Layout::kColumnMajor && array.strides[last] > array.strides[last - 1]) {
+    return Invalid(
+        "column_major is ambiguous in Fortran order; save it in C order, or indexed "
+        "[row, block] and without --scale-layout");
+  }
+  if (layout == Layout::kRowMajor && array.shape[last] == rows && array.shape[last - 1] != rows) {
+    return Invalid("the shape is %s; row_major needs %d rows", checkpoint::ToString(array.shape),
+                   rows);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ActivationRequest> ActivationFlags::Request() const {
+  BLOCKGEMM_ASSIGN_OR_RETURN(ActivationRequest request, ParseActivation(text));
+  request.input_scale = input_scale;
+  return request;
+}
+
+bool QuantizedFlags::describes_codes() const {
+  return !scales_path.empty() || !shape.empty() || data_layout != Layout::kRowMajor ||
+         scale_layout != Layout::kRowMajor || !global_scale.values.empty();
+}
+
+absl::StatusOr<TensorView> NpyFiles::Open(const std::string& path) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(checkpoint::MappedFile file, checkpoint::MappedFile::Open(path));
+  auto tensor = checkpoint::ParseNpy(file.bytes());
+  BLOCKGEMM_RETURN_IF_ERROR(InFile(path, tensor.status()));
+  files_.push_back(std::move(file));
+  return tensor;
+}
+
+Bytes NpyFiles::Read(const TensorView& tensor, Scalar type) {
+  return BytesOf(ReadAll(tensor, type, converted_.emplace_back()));
+}
+
+absl::StatusOr<Tensor> NpyFiles::Dense(const std::string& path) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const TensorView tensor, Open(path));
+  if (!IsDense(tensor.type)) return InFile(path, Invalid("it holds bytes, not floats"));
+  return Tensor{DTypeOf(tensor.type), tensor.shape,
+                Read(tensor, tensor.type == Scalar::kF64 ? Scalar::kF32 : tensor.type)};
+}
+
+absl::StatusOr<Bytes> NpyFiles::Scales(const QuantizedFlags& flags, Format format, int64_t rows) {
+  const std::string& path = flags.scales_path;
+  BLOCKGEMM_ASSIGN_OR_RETURN(const TensorView scales, Open(path));
+  const bool takes_floats = InfoOf(format).scale_type == ScaleType::kF32;
+  if (IsDense(scales.type) != takes_floats) {
+    return InFile(path, Invalid("this format's scales are %s", takes_floats ? "floats" : "bytes"));
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(InFile(path, CheckOrientation(scales, flags.scale_layout, rows)));
+  return Read(scales, takes_floats ? Scalar::kF32 : Scalar::kBytes);
+}
+
+absl::StatusOr<QuantizedTensor> NpyFiles::Quantized(const std::string& path,
+                                                    const QuantizedFlags& flags, bool is_weight) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const TensorView codes, Open(path));
+  if (codes.type != Scalar::kBytes) return InFile(path, Invalid("codes are bytes, not floats"));
+  if (!flags.format) return InFile(path, Invalid("it holds codes, so --format must name them"));
+  const FormatInfo format = InfoOf(*flags.format);
+  // NumPy keeps just this much of an FP8 type: E5M2 is 'f1', and the others are 'V1'.
+  const bool is_e5m2 = codes.type_name.ends_with("f1");
+  QuantizedTensor tensor{.format = *flags.format,
+                         .element = is_e5m2 ? Element::kE5M2 : flags.element,
+                         .shape = Dims(flags.shape.begin(), flags.shape.end()),
+                         .data = Read(codes, Scalar::kBytes),
+                         .data_layout = flags.data_layout,
+                         .scale_layout = flags.scale_layout,
+                         .global_scale = flags.global_scale};
+  if (tensor.shape.empty() && codes.rank() > 0) {
+    tensor.shape = codes.shape;
+    if (format.element == Element::kE2M1) tensor.shape.back() *= 2;
+  }
+  if (tensor.shape.size() < 2) return InFile(path, Invalid("--shape must give its rows and K"));
+  const int64_t rows = tensor.shape[tensor.shape.size() - 2];
+  BLOCKGEMM_RETURN_IF_ERROR(InFile(path, CheckOrientation(codes, flags.data_layout, rows)));
+  if (!flags.scales_path.empty()) {
+    const int64_t scale_rows = is_weight ? CeilDiv<int64_t>(rows, format.block_rows) : rows;
+    BLOCKGEMM_ASSIGN_OR_RETURN(tensor.scales, Scales(flags, *flags.format, scale_rows));
+  }
+  return tensor;
+}
+
+absl::Status WriteFile(const std::string& path, const std::vector<Bytes>& contents) {
+  // Renaming would replace a link or a device, such as /dev/stdout, and not write to it.
+  std::error_code ignored;
+  const auto existing = std::filesystem::symlink_status(path, ignored);
+  const bool direct = exists(existing) && !is_regular_file(existing);
+  const std::string written = direct ? path : absl::StrCat(path, ".", getpid(), ".tmp");
+  std::ofstream file(written, std::ios::binary);
+  for (const Bytes bytes : contents) {
+    file.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+  }
+  file.close();
+  if (file && (direct || std::rename(written.c_str(), path.c_str()) == 0)) return absl::OkStatus();
+  absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path);
+  if (!direct) unlink(written.c_str());
+  return failure;
+}
+
+}  // namespace blockgemm::cli

@@ -1,0 +1,58 @@
+// From flags and .npy files to the tensors of a request.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/mapped_file.h"
+#include "client/checkpoint/tensor.h"
+#include "proto/messages.h"
+
+namespace blockgemm::cli {
+
+struct ActivationFlags {
+  std::string text;  // As ParseActivation reads it.
+  GlobalScales input_scale;
+
+  bool given() const { return !text.empty() || !input_scale.values.empty(); }
+  absl::StatusOr<ActivationRequest> Request() const;
+};
+
+// What describes a .npy file of codes.
+struct QuantizedFlags {
+  std::optional<Format> format;
+  std::optional<Element> element;
+  std::string scales_path;
+  std::vector<int64_t> shape;  // By default read off the codes.
+  Layout data_layout = Layout::kRowMajor;
+  Layout scale_layout = Layout::kRowMajor;
+  GlobalScales global_scale;
+
+  // Whether a flag is given that makes no sense for dense values.
+  bool describes_codes() const;
+};
+
+// Keeps alive the bytes of every tensor that it returns.
+class NpyFiles {
+ public:
+  absl::StatusOr<checkpoint::TensorView> Open(const std::string& path);
+  absl::StatusOr<Tensor> Dense(const std::string& path);
+  absl::StatusOr<QuantizedTensor> Quantized(const std::string& path, const QuantizedFlags& flags,
+                                            bool is_weight);
+
+ private:
+  Bytes Read(const checkpoint::TensorView& tensor, checkpoint::Scalar type);
+  absl::StatusOr<Bytes> Scales(const QuantizedFlags& flags, Format format, int64_t rows);
+
+  std::vector<checkpoint::MappedFile> files_;
+  std::list<std::string> converted_;
+};
+
+// Replaces the file only once all of the new one is written.
+absl::Status WriteFile(const std::string& path, const std::vector<Bytes>& contents);
+
+}  // namespace blockgemm::cli

@@ -1,0 +1,79 @@
+#include "client/cli/terminal.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "kernels/formats/names.h"
+
+namespace blockgemm::cli {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\x1b[K";
+
+int TerminalColumns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+void Print(const Table& table) {
+  std::vector<size_t> widths;
+  for (const auto& row : table) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const auto& row : table) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      line.append(row[i]).append(widths[i] - row[i].size() + 2, ' ');
+    }
+    absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(line));
+  }
+}
+
+std::string ByteText(int64_t bytes) {
+  constexpr std::array kUnits = {"B", "kB", "MB", "GB", "TB"};
+  auto amount = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; amount >= 1000 && unit + 1 < kUnits.size(); ++unit) amount /= 1000;
+  return absl::StrFormat("%.*f %s", unit == 0 ? 0 : 1, amount, kUnits[unit]);
+}
+
+std::string ShapeText(const WeightShape& shape) {
+  const std::string matrix = absl::StrFormat("%dx%d", shape.n, shape.k);
+  return shape.l == 1 ? matrix : absl::StrFormat("%dx%s", shape.l, matrix);
+}
+
+std::string FormatText(const WeightShape& shape) {
+  if (shape.element == InfoOf(shape.format).element) return std::string(NameOf(shape.format));
+  return absl::StrFormat("%s:%s", NameOf(shape.format), NameOf(shape.element));
+}
+
+ProgressBar::ProgressBar() : visible_(isatty(STDERR_FILENO) == 1) {}
+
+ProgressBar::~ProgressBar() {
+  if (visible_) absl::FPrintF(stderr, "%s", kEraseLine);
+}
+
+void ProgressBar::Show(int64_t done, int64_t total, std::string_view label) {
+  constexpr int kWidth = 24;
+  if (!visible_ || total <= 0) return;
+  const absl::MutexLock lock(&mutex_);
+  if (done < total && absl::Now() < next_draw_) return;
+  next_draw_ = absl::Now() + absl::Milliseconds(50);
+  const std::string line =
+      absl::StrFormat("[%-*s] %3d%% %s", kWidth, std::string(done * kWidth / total, '#'),
+                      done * 100 / total, label);
+  // A line that wraps could not be erased.
+  absl::FPrintF(stderr, "%s%s", kEraseLine, line.substr(0, TerminalColumns() - 1));
+}
+
+}  // namespace blockgemm::cli
