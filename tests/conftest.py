@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -16,7 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # In a build and in the bundle alike, the package lies beside the programs.
+    # In a build and in the bundle alike, the package lies beside the programs. It can be
+    # imported only from here on, so the fixtures import it themselves.
     sys.path.insert(0, str(config.getoption("--bin-dir").resolve().parent / "python"))
 
 
@@ -64,3 +67,32 @@ def cli(bin_dir, server, client, tmp_path):
         return done.stderr if fails else done.stdout
 
     return run
+
+
+@pytest.fixture
+def shm_client(server, client):
+    import blockgemm
+
+    pytest.importorskip("blockgemm._region", reason="built without Python's headers")
+    with blockgemm.Client(server.address, shm=True) as connected:
+        yield connected
+
+
+@pytest.fixture(params=["client", "shm_client"])
+def caller(request):
+    """A client on each transport."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def fails():
+    """Expects a blockgemm.Error with a code, given by name."""
+    import blockgemm
+
+    @contextmanager
+    def expect(code, match=None):
+        with pytest.raises(blockgemm.Error, match=match) as caught:
+            yield
+        assert caught.value.code == grpc.StatusCode[code], caught.value
+
+    return expect
