@@ -39,13 +39,15 @@ void ThreadPool::Run(int64_t count, int64_t max_threads, LoopBody body) {
   // A helper that has not woken by now is not waited for.
   const absl::MutexLock lock(&mutex_);
   vacancies_ = 0;
-  const auto idle = [this] { return working_ == 0; };
+  const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return working_ == 0; };
   mutex_.Await(absl::Condition(&idle));
   loop_ = nullptr;
 }
 
 void ThreadPool::Help(int thread) {
-  const auto needed = [this] { return stopping_ || vacancies_ > 0; };
+  const auto needed = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || vacancies_ > 0;
+  };
   const absl::MutexLock lock(&mutex_);
   while (true) {
     mutex_.Await(absl::Condition(&needed));

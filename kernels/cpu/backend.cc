@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "kernels/cpu/multiply.h"
 #include "kernels/cpu/packed_weight.h"
@@ -21,7 +22,8 @@ namespace {
 
 // Rows of X that share one decoding of the weight. Their sums stay in the L1 cache.
 constexpr int64_t kBandRows = 96;
-constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
+// X and Y of one Run, as float32.
+constexpr int64_t kMaxOperandBytes = int64_t{128} << 20;
 // Waking a thread pays from about this many multiply-adds, or values of X, on.
 constexpr int64_t kProductsPerThread = int64_t{1} << 19;
 constexpr int64_t kValuesPerThread = int64_t{1} << 14;
@@ -106,7 +108,7 @@ class CpuBackend final : public Backend {
   }
 
   int64_t MaxRows(const WeightShape& shape, const GemmOptions& /*options*/) const override {
-    return kMaxWorkspaceBytes / (XStride(shape.k) * SizeOf(DType::kF32));
+    return kMaxOperandBytes / ((XStride(shape.k) + shape.n) * SizeOf(DType::kF32));
   }
 
   absl::StatusOr<RunTimes> Run(const Weight& weight, const Tactic& tactic,
@@ -123,6 +125,10 @@ class CpuBackend final : public Backend {
   absl::StatusOr<absl::Duration> Time(const Weight& weight, const Problem& problem,
                                       const Tactic& tactic) override {
     const WeightShape& shape = weight.spec().shape;
+    if (const int64_t limit = MaxRows(shape, {}); problem.m > limit) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "m is %d; one launch on this weight takes at most %d rows", problem.m, limit));
+    }
     std::vector<uint16_t> x(problem.m * shape.k);
     for (size_t i = 0; i < x.size(); ++i) x[i] = EncodeBf16(static_cast<float>(i % 13) - 6);
     std::vector<uint16_t> y(problem.m * shape.n);

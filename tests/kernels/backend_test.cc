@@ -79,6 +79,9 @@ TEST(Cpu, TimesEveryRecipeOnAStack) {
     const Problem problem = ProblemOf(*weight, recipe, 5, 2);
     EXPECT_TRUE(backend->Time(*weight, problem, backend->Tactics(problem).front()).ok());
   }
+  const Problem huge = ProblemOf(*weight, {}, kMaxM);
+  EXPECT_THAT(backend->Time(*weight, huge, backend->Tactics(huge).front()).status(),
+              IsError(absl::StatusCode::kResourceExhausted, "at most"));
 }
 
 TEST(Cpu, AWeightTakesLittleMoreThanItsQuantizedBytes) {
