@@ -52,7 +52,7 @@ bundle: configure
 	tar -cf dist/blockgemm.tar.xz -I 'xz -T0' -C dist --owner=0 --group=0 blockgemm
 	@du -h dist/blockgemm.tar.xz
 
-CXX_SOURCES = $(shell find $(SOURCE_DIRECTORIES) -regex '.*\.\(c\|cc\|h\|cu\|cuh\)')
+CXX_SOURCES = $(shell find $(SOURCE_DIRECTORIES) -type f -regex '.*\.\(c\|cc\|h\|cu\|cuh\)')
 
 format: .venv/lint.installed
 	@.venv/bin/clang-format -i $(CXX_SOURCES)

@@ -41,4 +41,4 @@ install_library(client
   HEADERS ${vocabulary} client/cpp/client.h proto/messages.h
   PRIVATE_LIBRARIES blockgemm_proto)
 
-install(TARGETS blockgemm-server blockgemm-bench COMPONENT programs)
+install(TARGETS blockgemm-server blockgemm blockgemm-bench COMPONENT programs)

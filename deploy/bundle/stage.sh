@@ -25,9 +25,9 @@ rm -rf "$out"
 install -Dt "$out" "$root"/deploy/bundle/{conformance,demo}
 mkdir "$out/lib"
 
-tar -cC "$root" --ignore-failed-read \
+tar -cC "$root" \
   --exclude=__pycache__ --exclude='*.cc' --exclude='*.h' --exclude=CMakeLists.txt \
-  examples pytest.ini tests/{conftest.py,bench,client} | tar -xC "$out"
+  examples pytest.ini tests/{conftest.py,bench,client,models} | tar -xC "$out"
 if [[ -d $build/python ]]; then
   tar -chC "$build" --exclude=__pycache__ python | tar -xC "$out"
 fi
