@@ -6,6 +6,7 @@
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/multiply.cc"
+#include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"  // Includes this file once for each instruction set.
 #include "hwy/highway.h"
 
@@ -65,6 +66,8 @@ HWY_INLINE void DecodeTile(const TileLayout& layout, const uint8_t* tile, int64_
   constexpr int kPerWord = 16 / InfoOf(kElement).bits;
   const int16_t* codes = reinterpret_cast<const int16_t*>(tile) + lane;
   for (int64_t block = 0, k = 0; k < kTileK; ++block) {
+    // Jumping between scales and codes hides the stream from the hardware's prefetcher.
+    hwy::Prefetch(tile + layout.bytes + layout.code_bytes + block * kPanelRows);
     FloatVec scales[kVectors];
     BLOCKGEMM_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {
@@ -72,6 +75,7 @@ HWY_INLINE void DecodeTile(const TileLayout& layout, const uint8_t* tile, int64_
                              block * kPanelRows + lane + v * kLanes);
     }
     for (const int64_t end = k + layout.block_k; k < end; k += kPerWord, codes += kPanelRows) {
+      hwy::Prefetch(reinterpret_cast<const uint8_t*>(codes) + layout.bytes);
       BLOCKGEMM_UNROLL
       for (int index = 0; index < kPerWord; ++index) {
         FloatVec weights[kVectors];
