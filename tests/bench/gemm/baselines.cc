@@ -59,9 +59,10 @@ struct Baselines::Library {
 
   void* module;
   cublasLtHandle_t handle = nullptr;
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `name`.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares `name`.
 #define BLOCKGEMM_IMPORT(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(dlsym(module, #name))
+  // NOLINTEND(bugprone-macro-parentheses)
   BLOCKGEMM_IMPORT(cublasLtCreate);
   BLOCKGEMM_IMPORT(cublasLtDestroy);
   BLOCKGEMM_IMPORT(cublasLtMatmul);
