@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from oracle import BF16, F32, assert_close, normal, product
@@ -71,3 +73,19 @@ def test_without_the_native_piece_calls_go_over_grpc(server, client, monkeypatch
         fallback = blockgemm.Client(server.address, shm=True)
     with fallback:
         assert_close(fallback.gemm("w", X), product(X, W, "mxfp4"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_use_its_parents_region(shm_client, fails):
+    shm_client.upload("w", W, format="mxfp4")
+    call = shm_client.in_place("w", X)
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            with fails("UNAVAILABLE", "fork"):
+                call.run(timeout=10)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_close(call.run(), product(X, W, "mxfp4"))

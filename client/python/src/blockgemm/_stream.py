@@ -96,6 +96,8 @@ class Stream:
                 self._window.acquire()
                 if self._closed:
                     return
+        except GeneratorExit:
+            return  # gRPC has stopped sending, and the receiver says why.
         except BaseException as error:  # The caller's own, to be raised on the caller's thread.
             self._events.put(_InputEnded(error))
         else:
