@@ -137,6 +137,7 @@ absl::StatusOr<std::vector<Layer>> JoinAll(std::vector<Layer> layers, const Fusi
                                                                             const Fusions&),
                                            Append append) {
   std::vector<Layer> result;
+  result.reserve(layers.size());
   std::map<std::pair<std::string, size_t>, std::map<int, Layer>> groups;
   for (Layer& layer : layers) {
     const std::optional<Place> place = place_of(layer.name, fusions);

@@ -96,12 +96,14 @@ class Planner {
 
   absl::StatusOr<Plan> Run() && {
     for (const auto& [name, tensor] : checkpoint_.tensors) {
-      BLOCKGEMM_RETURN_IF_ERROR(InLayer(name, Consider(Source(checkpoint_, name, used_))));
+      const Source source(checkpoint_, name, used_);
+      if (WhySkipped(source).empty()) BLOCKGEMM_RETURN_IF_ERROR(InLayer(name, AddLayer(source)));
     }
     // Scales and biases are known for what they are only once their layer has been read.
-    std::erase_if(plan_.skipped, [this](const Skipped& skipped) {
-      return used_.contains(&checkpoint_.tensors.at(skipped.tensor));
-    });
+    for (const auto& [name, tensor] : checkpoint_.tensors) {
+      if (used_.contains(&tensor)) continue;
+      plan_.skipped.push_back({name, WhySkipped(Source(checkpoint_, name, used_))});
+    }
     return std::move(plan_);
   }
 
@@ -131,11 +133,7 @@ class Planner {
     return options_.format ? "" : "dense; --format would quantize it";
   }
 
-  absl::Status Consider(const Source& source) {
-    if (std::string reason = WhySkipped(source); !reason.empty()) {
-      plan_.skipped.push_back({source.tensor_name(), std::move(reason)});
-      return absl::OkStatus();
-    }
+  absl::Status AddLayer(const Source& source) {
     const std::optional<Format> wanted = options_.activation.value_or(ActivationRequest{}).format;
     BLOCKGEMM_ASSIGN_OR_RETURN(Layer layer, options_.format && IsDense(source.tensor().type)
                                                 ? ReadDenseLayer(source, *options_.format)

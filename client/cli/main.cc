@@ -114,6 +114,7 @@ void AddFusions(CLI::App& app, checkpoint::Fusions& fusions) {
   app.add_option("--fuse", "Join q/k/v, gate/up, or each expert's tensors into a stack")
       ->delimiter(',')
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("WHAT")
       ->check(CLI::IsMember({"qkv", "gate_up", "experts", "all"}))
       ->each(choose);
 }
