@@ -66,8 +66,8 @@ bool Scheduler::CanLaunch() const {
 }
 
 void Scheduler::StepLocked(Waiter& waiter) {
-  if (!waiter.has_news_ && !CanLaunch()) waiter.wake_.Wait(&mutex_);
-  if (!waiter.has_news_ && CanLaunch()) {
+  if (std::exchange(waiter.has_news_, false)) return;
+  if (CanLaunch()) {
     busy_ = true;
     TakeBatch();
     mutex_.Unlock();
@@ -75,6 +75,8 @@ void Scheduler::StepLocked(Waiter& waiter) {
     mutex_.Lock();
     SettleBatch();
     ReleaseDevice();
+  } else {
+    waiter.wake_.Wait(&mutex_);
   }
   waiter.has_news_ = false;
 }

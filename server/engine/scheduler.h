@@ -34,7 +34,7 @@ class Scheduler {
   void Run(Call& call);
 
   // For a thread that serves many calls at once. It must keep stepping while one is unfinished.
-  // A step lasts for one launch, its own or another thread's, or until there is news.
+  // A step makes one launch, or waits until one of the waiter's calls is finished or is next.
   void Enqueue(Call& call, Waiter& waiter);
   void Step(Waiter& waiter);
 

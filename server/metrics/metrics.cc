@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <exception>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -64,6 +65,11 @@ class Metrics::Gauges final : public prometheus::Collectable {
   void Add(Gauge gauge) {
     const absl::MutexLock lock(&mutex_);
     gauges_.push_back(std::move(gauge));
+  }
+
+  void Clear() {
+    const absl::MutexLock lock(&mutex_);
+    gauges_.clear();
   }
 
   std::vector<prometheus::MetricFamily> Collect() const override {
@@ -151,6 +157,11 @@ absl::StatusOr<int> Metrics::Serve(const std::string& address) {
   return exposer_->GetListeningPorts().front();
 }
 
-void Metrics::StopServing() { exposer_.reset(); }
+void Metrics::StopServing() {
+  if (exposer_ == nullptr) return;
+  gauges_->Clear();
+  // The HTTP server takes two seconds to notice that it should stop. Nobody need wait for that.
+  std::thread([exposer = std::move(exposer_)] {}).detach();
+}
 
 }  // namespace blockgemm::server
