@@ -1,0 +1,2 @@
+blockgemm_add_test(client_test SOURCES client_test.cc LIBRARIES blockgemm_test_server)
+target_compile_options(client_test PRIVATE -O0)

@@ -1,0 +1,271 @@
+// What a caller sees who has only the contract: generated stubs, and the bytes of a region.
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "blockgemm/v1/blockgemm.grpc.pb.h"
+#include "client/cpp/region_channel.h"
+#include "google/protobuf/text_format.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+#include "kernels/formats/names.h"
+#include "proto/convert.h"
+#include "proto/framing.h"
+#include "tests/server/test_server.h"
+
+namespace blockgemm::test {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+
+template <typename Message>
+Message Text(const std::string& text) {
+  Message message;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message));
+  return message;
+}
+
+grpc::ByteBuffer Buffer(const std::string& bytes) {
+  const grpc::Slice slice(bytes);
+  return {&slice, 1};
+}
+
+std::string Flatten(const grpc::ByteBuffer& buffer) {
+  grpc::Slice slice;
+  EXPECT_TRUE(buffer.DumpToSingleSlice(&slice).ok());
+  return {slice.begin(), slice.end()};
+}
+
+// A float32 X of one 6, on a weight of one 1.
+constexpr const char* kX = R"(x { type: DATA_TYPE_F32 shape: [1, 1] data: "\0\0\300\100" })";
+
+class Wire : public testing::Test {
+ protected:
+  absl::Status Gemm(const std::string& text) {
+    grpc::ClientContext context;
+    return FromGrpc(stub_.Gemm(&context, Text<v1::GemmRequest>(text), &response_));
+  }
+
+  absl::Status Upload(std::initializer_list<const char*> messages) {
+    grpc::ClientContext context;
+    v1::WeightInfo info;
+    const auto writer = stub_.UploadWeights(&context, &info);
+    for (const char* text : messages) writer->Write(Text<v1::UploadWeightsRequest>(text));
+    writer->WritesDone();
+    return FromGrpc(writer->Finish());
+  }
+
+  // One message each way, whatever the kind of RPC.
+  absl::StatusOr<std::string> Raw(const std::string& path, const std::string& request) const {
+    grpc::ClientContext context;
+    const std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> stream(
+        grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
+            channel_.get(), {path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING}, &context));
+    stream->WriteLast(Buffer(request), {});
+    grpc::ByteBuffer reply;
+    const bool answered = stream->Read(&reply);
+    if (const absl::Status status = FromGrpc(stream->Finish()); !status.ok()) return status;
+    return answered ? Flatten(reply) : "";
+  }
+
+  v1::OpenSharedMemoryResponse Ticket() {
+    grpc::ClientContext context;
+    v1::OpenSharedMemoryResponse offer;
+    Must(FromGrpc(stub_.OpenSharedMemory(&context, {}, &offer)));
+    return offer;
+  }
+
+  std::unique_ptr<RegionChannel> Open(const v1::OpenSharedMemoryResponse& offer) {
+    return RegionChannel::Open(offer.socket(), offer.ticket(), error_);
+  }
+
+  TestServer host_{{.shm = true, .shm_region_bytes = server::kMiB}};
+  WeightInfo weight_ = host_.UploadOnes("w", 1, 1);
+  std::shared_ptr<grpc::Channel> channel_ =
+      grpc::CreateChannel(host_.server->addresses().front(), grpc::InsecureChannelCredentials());
+  v1::BlockGemm::Stub stub_{channel_};
+  v1::GemmResponse response_;
+  std::string error_;
+};
+
+TEST_F(Wire, GeneratedStubsUploadAndMultiply) {
+  Must(Upload({R"(header { name: "inline" quantized {
+                    format: FORMAT_MXFP4 shape: [1, 1] data: "\4" scales: "\177" } })"}));
+  Must(Gemm(absl::StrCat(R"(weight: "inline" )", kX)));
+  EXPECT_EQ(response_.y().shape_size(), 2);
+  EXPECT_THAT(ValuesOf(Must(Decode(response_))), testing::ElementsAre(12));
+}
+
+TEST_F(Wire, UnknownEnumsAndMissingFieldsAreNamed) {
+  EXPECT_THAT(Upload({R"(header { name: "v" quantized { shape: [1, 1] } })"}),
+              IsInvalid("quantized.format is 0", "FORMAT_MXFP4"));
+  EXPECT_THAT(Upload({R"(header { name: "v" dense { format: 99 values { type: 1 } } })"}),
+              IsInvalid("dense.format is 99", "FORMAT_FP8_TENSOR"));
+  EXPECT_THAT(Upload({R"(header { name: "v" })"}), IsInvalid("neither"));
+  EXPECT_THAT(Upload({}), IsInvalid("header"));
+  EXPECT_THAT(Upload({"chunk { part: PART_DATA }"}), IsInvalid("header"));
+  const char* header = R"(header { name: "v" quantized { format: 1 shape: [1, 1] } })";
+  EXPECT_THAT(Upload({header, header}), IsInvalid("only chunks"));
+  EXPECT_THAT(Upload({header, "chunk {}"}), IsInvalid("chunk.part is 0"));
+
+  EXPECT_THAT(Gemm(R"(weight: "w")"), IsInvalid("neither x"));
+  EXPECT_THAT(Gemm(R"(weight: "w" x {})"), IsInvalid("x.type is 0"));
+  EXPECT_THAT(Gemm(absl::StrCat("output_type: 99 ", kX)), IsInvalid("output_type is 99"));
+  EXPECT_THAT(Gemm(absl::StrCat("accumulation: -1 ", kX)), IsInvalid("accumulation is -1"));
+  EXPECT_THAT(Gemm("x { type: 1 region { size: 2 } }"), IsInvalid("x.region"));
+  EXPECT_THAT(Gemm(absl::StrCat("output {} ", kX)), IsInvalid("output"));
+}
+
+TEST_F(Wire, EveryMethodOfTheContractIsServed) {
+  const auto& service = *v1::GemmRequest::descriptor()->file()->service(0);
+  for (int i = 0; i < service.method_count(); ++i) {
+    const std::string name(service.method(i)->name());
+    EXPECT_EQ(absl::IsUnimplemented(Raw(MethodPath(name), "").status()), name == "Ffn") << name;
+  }
+}
+
+TEST_F(Wire, AStreamAnswersWhatItCannotRun) {
+  const auto error_of = [&](const std::string& request) {
+    v1::GemmStreamResponse response;
+    response.ParseFromString(Must(Raw(MethodPath("GemmStream"), request)));
+    return Decode(response).status();
+  };
+  const auto bytes = [](const std::string& text) {
+    return Text<v1::GemmStreamRequest>(text).SerializeAsString();
+  };
+  EXPECT_THAT(error_of(bytes("ffn {}")), IsError(StatusCode::kUnimplemented));
+  EXPECT_THAT(error_of(bytes("id: 1")), IsInvalid("neither"));
+  EXPECT_THAT(error_of(bytes(absl::StrCat("timeout_seconds: nan gemm {", kX, "}"))),
+              IsInvalid("timeout_seconds"));
+  EXPECT_THAT(error_of("\xFF\xFF"), IsInvalid("GemmStreamRequest"));
+}
+
+TEST_F(Wire, HealthFailsOnDrainAndReflectionListsTheService) {
+  const std::string list_services("\x3A\x01*", 3);
+  EXPECT_THAT(
+      Must(Raw("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", list_services)),
+      HasSubstr("blockgemm.v1.BlockGemm"));
+  EXPECT_EQ(Must(Raw("/grpc.health.v1.Health/Check", "")), "\x08\x01");  // SERVING
+  host_.server->Drain();
+  EXPECT_EQ(Must(Raw("/grpc.health.v1.Health/Check", "")), "\x08\x02");  // NOT_SERVING
+}
+
+TEST_F(Wire, ATicketWorksOnceAndNoOtherDoes) {
+  const v1::OpenSharedMemoryResponse offer = Ticket();
+  v1::OpenSharedMemoryResponse wrong = offer;
+  wrong.mutable_ticket()->back() ^= 1;
+  EXPECT_EQ(Open(wrong), nullptr);
+  EXPECT_THAT(error_, HasSubstr("no region"));
+  EXPECT_NE(Open(offer), nullptr);
+  EXPECT_EQ(Open(offer), nullptr);
+}
+
+TEST_F(Wire, ARegionsSpansAreChecked) {
+  const auto region = Open(Ticket());
+  const auto call = [&](const std::string& x, const std::string& rest) {
+    const std::string text =
+        absl::StrCat(R"(gemm { weight: "w" x { type: 3 shape: [1, 1] )", x, " } ", rest, "}");
+    EXPECT_TRUE(region->Submit(Text<v1::GemmStreamRequest>(text).SerializeAsString()));
+    EXPECT_EQ(region->Wait(), RegionChannel::State::kIdle);
+    v1::GemmStreamResponse response;
+    response.ParseFromString(std::string(region->reply()));
+    return Decode(response, {region->data().data(), region->data().size()}).status();
+  };
+  const std::string x = "region { size: 4 }";
+  const std::string y = "output { offset: 8 size: 4 }";
+  EXPECT_EQ(call(x, y), absl::OkStatus());
+  EXPECT_THAT(call("region { offset: -4 size: 4 }", y), IsInvalid("x.region", "-4"));
+  EXPECT_THAT(call("region { offset: 9223372036854775807 size: 4 }", y), IsInvalid("x.region"));
+  EXPECT_THAT(call(x, "output { offset: 917501 size: 4 }"), IsInvalid("output", "917504"));
+  EXPECT_THAT(call(x, "output { offset: 8 size: 3 }"), IsError(StatusCode::kResourceExhausted));
+  EXPECT_THAT(call(x, ""), IsInvalid("span"));
+  EXPECT_THAT(call(R"(data: "abcd")", y), IsInvalid("span"));
+  EXPECT_THAT(call(x, "output { offset: 2 size: 4 }"), IsInvalid("overlap"));
+  EXPECT_EQ(call(x, y + "c { type: 3 shape: [1, 1] region { offset: 8 size: 4 } }"),
+            absl::OkStatus());
+  EXPECT_THAT(call(x, y + "c { type: 1 shape: [1, 1] region { offset: 8 size: 2 } }"),
+              IsInvalid("overlap"));
+}
+
+TEST_F(Wire, ScribblingOnARegionHarmsNobodyElse) {
+  auto region = Open(Ticket());
+  uint8_t* const base = region->data().data() - kRegionDataOffset;
+  auto& header = *reinterpret_cast<RegionHeader*>(base);
+  const std::string valid = Text<v1::GemmStreamRequest>(R"(gemm { weight: "w"
+      x { type: 3 shape: [1, 1] region { size: 4 } } output { offset: 256 size: 4 } })")
+                                .SerializeAsString();
+  const Client other = host_.Connect({.shm = true});
+  const google::protobuf::LogSilencer quiet;
+  Random random(9);
+  for (int round = 0; round < 2000; ++round) {
+    valid.copy(header.request.data(), valid.size());
+    header.request_bytes = random.OneIn(8) ? random.Bits() : valid.size();
+    header.submitted = random.Bits();
+    for (int i = random.Between(0, 2); i > 0; --i) {
+      header.request[random.Bits() % valid.size()] = static_cast<char>(random.Bits());
+      base[random.Bits() % 512] = random.Bits();
+      region->data()[random.Bits() % 8] = random.Bits();
+    }
+    ASSERT_THAT(ValuesOf(Must(other.Gemm(Constant(1, 1, 6).On("w")))), Each(6));
+  }
+  EXPECT_GT(host_.Metric(R"(blockgemm_calls_total{code="INVALID_ARGUMENT",transport="shm"})"), 0);
+  region.reset();
+  Eventually([&] { return host_.Metric("blockgemm_shm_regions") == 1; });
+  host_.AwaitIdle();
+}
+
+// Whatever the bytes, and however they are cut into slices, Split agrees with protobuf.
+TEST(Framing, SplitAgreesWithTheParser) {
+  const std::string whole = Text<v1::GemmStreamRequest>(
+                                absl::StrCat(R"(id: 7 gemm { weight: "w" group_rows: 3 )", kX, "}"))
+                                .SerializeAsString();
+  const std::string replaced =
+      Text<v1::GemmStreamRequest>(R"(gemm { x { data: "the later one counts" } })")
+          .SerializeAsString();
+  Random random(11);
+  for (int round = 0; round < 5000; ++round) {
+    std::string bytes = round % 2 == 0 ? whole : whole + replaced;
+    if (round % 3 == 1) bytes[random.Bits() % bytes.size()] = static_cast<char>(random.Bits());
+    if (round % 5 == 4) bytes.resize(random.Between(1, static_cast<int>(bytes.size())));
+    const size_t cut = random.Bits() % bytes.size();
+    const std::array slices = {grpc::Slice(bytes.substr(0, cut)), grpc::Slice(bytes.substr(cut))};
+    grpc::ByteBuffer wire(slices.data(), slices.size());
+
+    const google::protobuf::LogSilencer quiet;
+    v1::GemmStreamRequest expected;
+    v1::GemmStreamRequest actual;
+    Payload x;
+    const bool valid = expected.ParseFromString(bytes);
+    ASSERT_EQ(Split(wire, kStreamX, actual, x).ok(), valid) << testing::PrintToString(bytes);
+    if (!valid) continue;
+    std::string data(actual.gemm().x().has_data() ? x.size : 0, '\0');
+    if (!data.empty()) x.CopyTo(reinterpret_cast<uint8_t*>(data.data()));
+    ASSERT_TRUE(actual.ParseFromString(Flatten(Join(actual, kStreamX, grpc::Slice(data)))));
+    ASSERT_EQ(actual.SerializeAsString(), expected.SerializeAsString());
+  }
+}
+
+template <typename Plain, typename WireEnum>
+void ExpectSameOrder(int first = 1) {
+  const auto& wire = *google::protobuf::GetEnumDescriptor<WireEnum>();
+  for (int i = 1; i < wire.value_count(); ++i) {
+    const std::string name(NameOf(static_cast<Plain>(i - first)));
+    EXPECT_THAT(std::string(wire.value(i)->name()), testing::EndsWith(absl::AsciiStrToUpper(name)));
+  }
+}
+
+// The conversions count on it.
+TEST(Enums, ListTheirValuesInTheOrderOfTheirPlainTwins) {
+  ExpectSameOrder<Format, v1::Format>();
+  ExpectSameOrder<Element, v1::Element>();
+  ExpectSameOrder<Layout, v1::Layout>();
+  ExpectSameOrder<ScaleKind, v1::ScaleKind>();
+  ExpectSameOrder<MxRule, v1::ScaleRule>();
+  ExpectSameOrder<ScaleSource, v1::ScaleSource>();
+  ExpectSameOrder<AccuracyClass, v1::AccuracyClass>();
+  ExpectSameOrder<Accumulation, v1::Accumulation>(0);
+  static_assert(static_cast<int>(DType::kF16) + 1 == v1::DATA_TYPE_F16 &&
+                static_cast<int>(DType::kF32) + 1 == v1::DATA_TYPE_F32);
+}
+
+}  // namespace
+}  // namespace blockgemm::test
