@@ -56,6 +56,7 @@ struct ProblemFlags {
   Accumulation accumulation = Accumulation::kDefault;
 };
 
+absl::StatusOr<TacticQuery> QueryOf(const ProblemFlags& flags, int64_t m);
 absl::Status Tactics(const Client& client, const ProblemFlags& flags);
 
 struct TuneFlags {

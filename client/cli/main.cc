@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/cli/commands.h"
+#include "client/cli/perf.h"
 #include "kernels/formats/names.h"
 #include "kernels/version.h"
 
@@ -179,6 +180,28 @@ Action DefineTune(CLI::App& app) {
   return [flags](const Client& client) { return Tune(client, *flags); };
 }
 
+Action DefinePerf(CLI::App& app) {
+  auto flags = std::make_shared<PerfFlags>();
+  LoadShape& load = flags->load;
+  AddProblem(app, flags->problem);
+  app.option_defaults()->always_capture_default();
+  app.add_option("--transport", load.transport, "shm has X and Y in place; shm-copy copies them")
+      ->check(CLI::IsMember({"unary", "stream", "shm", "shm-copy"}));
+  app.add_option("--clients", load.clients, "Concurrent callers")->check(CLI::Range(1, 1024));
+  app.add_option("--depth", load.depth, "Calls in flight on a stream")->check(CLI::Range(1, 256));
+  app.add_option("--rate", load.rate, "Poisson arrivals per second, in place of a closed loop")
+      ->check(CLI::Range(0.01, 1e9))
+      ->default_str("");
+  app.add_option("--seconds", load.seconds, "To measure for")->check(CLI::Range(0.001, 3600.0));
+  app.add_option("--warmup", load.warmup_seconds, "Seconds before that")
+      ->check(CLI::Range(0.0, 3600.0));
+  app.add_option("--csv", flags->csv_path, "Write the figures to this file too");
+  return [flags, &app](const Client& client) {
+    flags->address = app.get_parent()->get_option("--server")->as<std::string>();
+    return Perf(client, *flags);
+  };
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("The client of a blockgemm server.", "blockgemm");
   app.set_version_flag("-V,--version", std::string(Version()));
@@ -198,6 +221,7 @@ int Main(int argc, char** argv) {
   define("info", "Show the server's device, memory and limits", DefineInfo);
   define("tactics", "List the kernels that can run a problem", DefineTactics);
   define("tune", "Time those kernels", DefineTune);
+  define("perf", "Measure latency and throughput under load", DefinePerf);
   CLI11_PARSE(app, argc, argv);
 
   const absl::StatusOr<Client> client = Client::Connect(address);

@@ -18,22 +18,6 @@ namespace {
 
 using checkpoint::Json;
 
-absl::StatusOr<TacticQuery> QueryOf(const ProblemFlags& flags, int64_t m) {
-  TacticQuery query{.weight = flags.weight, .m = m, .accumulation = flags.accumulation};
-  BLOCKGEMM_ASSIGN_OR_RETURN(query.activation, flags.activation.Request());
-  const std::vector<int64_t>& shape = flags.shape;
-  if (!flags.weight.empty() && !flags.format && !flags.element && shape.empty()) return query;
-  if (!flags.weight.empty() || !flags.format || (shape.size() != 2 && shape.size() != 3)) {
-    return Invalid("either name a weight, or describe one with --format and --shape [L,]N,K");
-  }
-  query.weight = WeightShape{.format = *flags.format,
-                             .element = flags.element.value_or(InfoOf(*flags.format).element),
-                             .l = shape.size() == 3 ? shape[0] : 1,
-                             .n = shape[shape.size() - 2],
-                             .k = shape.back()};
-  return query;
-}
-
 absl::StatusOr<Json::array_t> EntriesOf(std::string_view text) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const Json json, checkpoint::ParseJsonObject(text));
   return checkpoint::CatchJsonErrors("the tuning file", [&]() -> absl::StatusOr<Json::array_t> {
@@ -78,6 +62,22 @@ absl::StatusOr<std::vector<TuneProgress>> Measure(const Client& client, const Ta
 }
 
 }  // namespace
+
+absl::StatusOr<TacticQuery> QueryOf(const ProblemFlags& flags, int64_t m) {
+  TacticQuery query{.weight = flags.weight, .m = m, .accumulation = flags.accumulation};
+  BLOCKGEMM_ASSIGN_OR_RETURN(query.activation, flags.activation.Request());
+  const std::vector<int64_t>& shape = flags.shape;
+  if (!flags.weight.empty() && !flags.format && !flags.element && shape.empty()) return query;
+  if (!flags.weight.empty() || !flags.format || (shape.size() != 2 && shape.size() != 3)) {
+    return Invalid("either name a weight, or describe one with --format and --shape [L,]N,K");
+  }
+  query.weight = WeightShape{.format = *flags.format,
+                             .element = flags.element.value_or(InfoOf(*flags.format).element),
+                             .l = shape.size() == 3 ? shape[0] : 1,
+                             .n = shape[shape.size() - 2],
+                             .k = shape.back()};
+  return query;
+}
 
 absl::Status Tactics(const Client& client, const ProblemFlags& flags) {
   Table table = {{"M", "TACTIC", "CLASS", "ORDER", "WORKSPACE", ""}};

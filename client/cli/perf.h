@@ -1,0 +1,21 @@
+// blockgemm perf: a load generator that also checks a sample of the answers.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "client/cli/commands.h"
+#include "client/cli/perf_load.h"
+
+namespace blockgemm::cli {
+
+struct PerfFlags {
+  std::string address;
+  ProblemFlags problem;  // A described weight is made up, uploaded and deleted again.
+  LoadShape load;
+  std::string csv_path;
+};
+
+absl::Status Perf(const Client& client, const PerfFlags& flags);
+
+}  // namespace blockgemm::cli
