@@ -1,5 +1,2 @@
-foreach(directory cpp checkpoint cli)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${directory}/CMakeLists.txt)
-    add_subdirectory(${directory})
-  endif()
-endforeach()
+add_subdirectory(checkpoint)
+add_subdirectory(cpp)
