@@ -3,7 +3,7 @@
 
 It starts its own servers on loopback. In a bundle:
 
-    PYTHONPATH=python tests/bench/transports/measure.py
+    PYTHONPATH=python tests/bench/transports.py
 """
 
 import argparse
@@ -13,15 +13,14 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
+import python_latency
 
 import blockgemm
 from blockgemm.testing import LocalServer
@@ -57,7 +56,7 @@ def peak_megabytes(server: LocalServer) -> float:
 class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        self.bin = arguments.bin
+        self.bin = arguments.bin_dir
 
     def server(self, *flags: str) -> LocalServer:
         program = self.bin / "blockgemm-server"
@@ -99,30 +98,6 @@ class Bench:
                     stages = [real[stage] for stage in STAGES]
                     row(label(shape), transport, real["p50_us"], real["p99_us"], floor, *stages)
 
-    def time_calls(self, name: str, call: Callable[[], object]) -> None:
-        times = []
-        end = time.perf_counter() + self.arguments.seconds
-        while (start := time.perf_counter()) < end:
-            call()
-            times.append((time.perf_counter() - start) * 1e6)
-        p99 = np.percentile(times, 99)
-        row(label(SHAPES[0]), name, f"{statistics.median(times):.1f}", f"{p99:.1f}")
-
-    def python(self, address: str) -> None:
-        m, n, k = SHAPES[0]
-        random = np.random.default_rng(0)
-        x = random.standard_normal((m, k)).astype(ml_dtypes.bfloat16)
-        heading("M x N x K", "Python", "p50, us", "p99, us")
-        with blockgemm.Client(address) as remote, blockgemm.Client(address, shm=True) as local:
-            remote.upload("w", random.standard_normal((n, k), np.float32), format="mxfp4")
-            placed = local.in_place("w", x)
-            self.time_calls("shm, `in_place`", placed.run)
-            self.time_calls("shm, `gemm`", lambda: local.gemm("w", x))
-            self.time_calls("unary, `gemm`", lambda: remote.gemm("w", x))
-            answers = (placed.run(), local.gemm("w", x), remote.gemm("w", x))
-            if len({answer.tobytes() for answer in answers}) != 1:
-                sys.exit("the transports gave different answers")
-
     def pipelining(self, address: str) -> None:
         heading("M x N x K", "Stream's depth", "Calls per second", "p50, us")
         for shape in (SHAPES[0], SHAPES[-1]):
@@ -145,7 +120,8 @@ class Bench:
         codes = np.resize(np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8), (n, k // 2))
         scales = np.full((n, k // 32), 120, np.uint8)
         seconds = []
-        # The small weight is there already, since uploads are packed one at a time.
+        with blockgemm.Client(server.address) as client:
+            client.upload("w", np.ones(SHAPES[0][1:], np.float32), format="mxfp4")
         flags = ("w", "-m", SHAPES[0][0], "--transport", "shm")
         quiet = self.perf(server.address, *flags, times=2)
         before = peak = peak_megabytes(server)
@@ -183,7 +159,7 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=Path("bin"), help="holds the programs")
+    parser.add_argument("--bin-dir", type=Path, default=Path("bin"), help="holds the programs")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seconds", type=float, default=0.4, help="of each measurement")
     parser.add_argument("--merge-shape", type=int, nargs=2, default=(28672, 8192), metavar="SIZE")
@@ -194,7 +170,8 @@ def main() -> None:
     with bench.server() as server:
         print(server.log().splitlines()[0])
         bench.latencies(server.address)
-        bench.python(server.address)
+        print()
+        python_latency.measure(server.address, *SHAPES[0], calls=2000)
         bench.merging(server.address)
         bench.pipelining(server.address)
         bench.idling(server)
