@@ -1,6 +1,7 @@
 #include "client/checkpoint/upload.h"
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -52,7 +53,6 @@ std::vector<Piece> PiecesOf(const Layer& layer) {
       }
     }
   }
-  std::ranges::stable_sort(pieces, {}, &Piece::part);
   return pieces;
 }
 
@@ -106,16 +106,15 @@ absl::StatusOr<WeightInfo> Upload(const Client& client, const Layer& layer, bool
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto uploader,
                              client.BeginUpload(HeaderOf(layer, batch_invariant)));
   std::string scratch;
-  UploadPart part = UploadPart::kData;
-  int64_t offset = 0;
+  std::map<UploadPart, int64_t> offsets;
   for (const Piece& piece : PiecesOf(layer)) {
-    if (std::exchange(part, piece.part) != piece.part) offset = 0;
+    int64_t& offset = offsets[piece.part];
     const int64_t rows = piece.rows.shape[0];
     const int64_t step = std::max<int64_t>(kPieceBytes / piece.row_bytes(), 1);
     for (int64_t first = 0; first < rows; first += step) {
       const std::string_view bytes =
           ReadRows(piece.rows, first, std::min(step, rows - first), piece.type, scratch);
-      BLOCKGEMM_RETURN_IF_ERROR(uploader->Write(part, offset, BytesOf(bytes)));
+      BLOCKGEMM_RETURN_IF_ERROR(uploader->Write(piece.part, offset, BytesOf(bytes)));
       offset += std::ssize(bytes);
       on_sent(std::ssize(bytes));
     }

@@ -104,7 +104,7 @@ absl::Status Tune(const Client& client, const TuneFlags& flags) {
     BLOCKGEMM_ASSIGN_OR_RETURN(auto steps, Measure(client, query, flags.keep));
     if (steps.empty()) continue;
     const TuneProgress last = steps.back();
-    std::ranges::stable_sort(steps, {}, &TuneProgress::time);
+    std::ranges::sort(steps, {}, &TuneProgress::time);
     Table table = {{"M", "TACTIC", "MICROSECONDS", ""}};
     for (const TuneProgress& step : steps) {
       table.push_back({absl::StrCat(m), step.tactic.name,
