@@ -18,7 +18,7 @@ namespace blockgemm {
 
 // A message that lives on the stack with its submessages, which would each be allocated otherwise.
 template <typename Message>
-class StackMessage {  // NOLINT(*-member-init): the arena needs no cleared block.
+class StackMessage {
  public:
   Message& operator*() const { return *message_; }
   Message* operator->() const { return message_; }

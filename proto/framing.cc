@@ -35,7 +35,6 @@ bool Collect(CodedInputStream& in, Payload& payload) {
 }
 
 // Copies the fields up to the stream's limit to `rest`, with the payload cut down to nothing.
-// NOLINTNEXTLINE(misc-no-recursion): as deep as `path` is long.
 bool Sift(CodedInputStream& in, FieldPath path, std::string& rest, Payload& payload) {
   if (path.empty()) return Collect(in, payload);
   google::protobuf::io::StringOutputStream sink(&rest);

@@ -16,7 +16,6 @@ namespace blockgemm {
 inline absl::StatusOr<uint8_t*> PlaceOutput(size_t bytes, MutableBytes out, GemmResult& result) {
   uint8_t* y = out.data();
   if (out.empty()) {
-    // NOLINTNEXTLINE(*-c-arrays): unlike a vector, it is not filled first.
     const std::shared_ptr<uint8_t[]> storage(new uint8_t[bytes]);
     result.storage = storage;
     y = storage.get();

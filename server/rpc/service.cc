@@ -153,7 +153,6 @@ absl::Status Service::DeleteWeights(Context& /*context*/, const v1::DeleteWeight
   return registry_.Delete(request.name());
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): Add takes members.
 absl::Status Service::Ffn(Context& /*context*/, const v1::FfnRequest& /*request*/,
                           v1::FfnResponse& /*response*/) {
   return FfnUnimplemented();

@@ -46,7 +46,7 @@ Staging::Block Staging::Allocate(int64_t bytes) {
 
 void Staging::Free(uint8_t* block) {
   const bool pooled = block >= pool_.bytes().begin() && block < pool_.bytes().end();
-  const std::unique_ptr<uint8_t[]> ordinary(pooled ? nullptr : block);  // NOLINT(*-c-arrays)
+  const std::unique_ptr<uint8_t[]> ordinary(pooled ? nullptr : block);
   const absl::MutexLock lock(&mutex_);
   if (pooled) {
     taken_.erase(block);

@@ -106,7 +106,8 @@ class Bench:
                 row(label(shape), depth, run["calls_per_s"], run["p50_us"])
 
     def merging(self, address: str) -> None:
-        shape = (1, *self.arguments.merge_shape)
+        n, k = self.arguments.merge_shape
+        shape = (1, n, k)
         flags = ("--transport", "shm", "--clients", MERGE_CLIENTS)
         heading(f"{MERGE_CLIENTS} clients, {label(shape)}", "Calls per second", "p50, us", "Merged")
         with self.server("--max-merge", "1") as unmerged:
