@@ -1,6 +1,7 @@
 #include "server/rpc/calls.h"
 
 #include <algorithm>
+#include <atomic>
 #include <thread>
 #include <utility>
 #include <variant>
@@ -15,6 +16,12 @@ namespace {
 
 // Room in a reply for all that is not Y.
 constexpr int64_t kReplyHeadBytes = 1024;
+
+// How often an idle thread looks for a turn left lying, and for how long after the last request.
+constexpr absl::Duration kWatchInterval = absl::Microseconds(250);
+constexpr std::chrono::milliseconds kWatchTime(5);
+// A client counts as pipelining for this many calls after two of them overlapped.
+constexpr int64_t kPipelineMemory = 32;
 
 // What a reply holds until the network has taken it, so that unread replies count as in flight.
 struct Output {
@@ -33,6 +40,10 @@ Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_poi
 // A stream's threads take turns to read, and each then runs and answers the call that it read. So a
 // call never changes threads, yet reading, computing and writing overlap. Threads start as needed,
 // up to the stream's depth; when all are stuck behind unread replies, nobody reads.
+//
+// Waking the next reader takes as long as a small call, and is wasted on a client that waits for
+// each reply. So until a client is seen to pipeline, the turn is only left lying: its thread comes
+// back for it, and an idle one looks in now and then in case that takes long.
 class CallHandlers::Pipeline {
  public:
   Pipeline(CallHandlers& handlers, grpc::ServerContext& context, Stream& stream)
@@ -61,7 +72,15 @@ class CallHandlers::Pipeline {
     const int64_t share = handlers_.options_.max_in_flight_bytes / 8;
     const absl::MutexLock lock(&mutex_);
     ++idle_;
-    while (!ended_ && (reading_ || held_bytes_ > share)) turn_.Wait(&mutex_);
+    while (!ended_ && (reading_ || held_bytes_ > share)) {
+      if (watched_ || Clock::now() - last_read_ > kWatchTime) {
+        turn_.Wait(&mutex_);
+      } else {
+        watched_ = true;
+        turn_.WaitWithTimeout(&mutex_, kWatchInterval);
+        watched_ = false;
+      }
+    }
     --idle_;
     reading_ = true;
     return !ended_;
@@ -71,6 +90,9 @@ class CallHandlers::Pipeline {
     const absl::MutexLock lock(&mutex_);
     reading_ = false;
     held_bytes_ += bytes;
+    last_read_ = Clock::now();
+    calls_since_overlap_ = unanswered_++ > 0 ? 0 : calls_since_overlap_ + 1;
+    if (watched_ && calls_since_overlap_ > kPipelineMemory) return;
     if (idle_ > 0) {
       turn_.Signal();
     } else if (std::ssize(helpers_) + 1 < handlers_.options_.stream_depth) {
@@ -101,6 +123,7 @@ class CallHandlers::Pipeline {
     if (!y.ok()) Encode(y.status(), *response->mutable_error());
     handlers_.stream_calls_.Count(y.status().code());
     const grpc::ByteBuffer reply = Join(*response, kStreamY, std::move(y).value_or(grpc::Slice()));
+    --unanswered_;
     {
       const absl::MutexLock lock(&writing_);
       stream_.Write(reply);  // If the client has gone, the next read says so.
@@ -119,6 +142,10 @@ class CallHandlers::Pipeline {
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   int idle_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t held_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool watched_ ABSL_GUARDED_BY(mutex_) = false;
+  Clock::time_point last_read_ ABSL_GUARDED_BY(mutex_);
+  int64_t calls_since_overlap_ ABSL_GUARDED_BY(mutex_) = kPipelineMemory;
+  std::atomic<int> unanswered_ = 0;
   std::vector<std::thread> helpers_;
 };
 

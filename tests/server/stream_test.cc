@@ -35,14 +35,19 @@ TEST(Stream, AnswersEachCallOnceEvenAfterABadOneAndAHalfClose) {
 TEST(Stream, ReadsAheadUpToItsDepthAndMergesItsCalls) {
   TestServer host({.stream_depth = 4});
   host.UploadOnes("w", 16, 32);
-  host.Occupy();
   const auto stream = host.client.OpenStream();
+  // At first the client waits for each reply, and the server comes to expect that.
+  for (int i = 0; i < 50; ++i) {
+    Must(stream->Send(Constant(1, 32, 6).On("w")));
+    Must(stream->Receive().value().result);
+  }
+  host.Occupy();
   for (int i = 0; i < 6; ++i) Must(stream->Send(Constant(1, 32, 6).On("w")));
   Eventually([&] { return host.queued() == 4; });
   host.backend.Release();
   for (int i = 0; i < 6; ++i)
     EXPECT_THAT(ValuesOf(Must(stream->Receive().value().result)), Each(192));
-  EXPECT_EQ(host.backend.launches()[1].rows, 4);
+  EXPECT_EQ(host.backend.launches()[51].rows, 4);
   EXPECT_EQ(stream->Finish(), absl::OkStatus());
 }
 
