@@ -38,7 +38,7 @@ if(BLOCKGEMM_CUDA)
   install(FILES kernels/gpu/gemm.h DESTINATION ${header_root}/kernels/gpu COMPONENT kernels)
 endif()
 install_library(client
-  HEADERS ${vocabulary} client/cpp/client.h proto/messages.h
+  HEADERS ${vocabulary} client/cpp/client.h proto/messages.h proto/process.h
   PRIVATE_LIBRARIES blockgemm_proto)
 
 install(TARGETS blockgemm-server blockgemm blockgemm-bench COMPONENT programs)

@@ -9,7 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/backend.h"
 #include "kernels/status.h"
-#include "proto/heap.h"
+#include "proto/process.h"
 #include "server/server.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
@@ -85,7 +85,7 @@ sigset_t BlockStopSignals() {
 absl::Status Serve(Flags flags) {
   const sigset_t stop_signals = BlockStopSignals();
   (void)std::signal(SIGPIPE, SIG_IGN);
-  KeepFreedBuffers();
+  TuneProcessForCalls();
 
   BLOCKGEMM_ASSIGN_OR_RETURN(auto backend, OpenBackend(flags.device, flags.backend));
   spdlog::info("device {} ({})", backend->device().id, backend->device().model);

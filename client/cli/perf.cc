@@ -20,7 +20,7 @@
 #include "kernels/reference/reference.h"
 #include "kernels/source.h"
 #include "kernels/status.h"
-#include "proto/heap.h"
+#include "proto/process.h"
 
 namespace blockgemm::cli {
 namespace {
@@ -204,7 +204,7 @@ absl::Status CheckFlags(const PerfFlags& flags) {
 }  // namespace
 
 absl::Status Perf(const Client& client, const PerfFlags& flags) {
-  KeepFreedBuffers();
+  TuneProcessForCalls();
   BLOCKGEMM_RETURN_IF_ERROR(CheckFlags(flags));
   BLOCKGEMM_ASSIGN_OR_RETURN(TacticQuery query, QueryOf(flags.problem, 1));
   BLOCKGEMM_ASSIGN_OR_RETURN(const Target target, FindTarget(client, query));

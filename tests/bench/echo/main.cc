@@ -12,7 +12,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "proto/heap.h"
+#include "proto/process.h"
 
 namespace blockgemm::v1 {
 namespace {
@@ -73,7 +73,7 @@ int main(int argc, char** argv) {
     std::fputs("usage: blockgemm-echo HOST:PORT|unix:PATH\n", stderr);
     return 2;
   }
-  blockgemm::KeepFreedBuffers();
+  blockgemm::TuneProcessForCalls();
   blockgemm::v1::Echo echo;
   int port = 0;
   const auto server = grpc::ServerBuilder()
