@@ -79,13 +79,21 @@ def test_without_the_native_piece_calls_go_over_grpc(server, client, monkeypatch
 def test_a_forked_child_cannot_use_its_parents_region(shm_client, fails):
     shm_client.upload("w", W, format="mxfp4")
     call = shm_client.in_place("w", X)
+    shm_client.gemm("w", X)
+    (remembered,) = shm_client._regions._idle[0].calls.values()
     if (child := os.fork()) == 0:
         status = 1
         try:
             with fails("UNAVAILABLE", "fork"):
                 call.run(timeout=10)
+            with fails("UNAVAILABLE", "fork"):
+                call.x[...] = -X
+            for options in ({}, {"bias": W[:, 0]}):
+                with fails("UNAVAILABLE", "fork"):
+                    shm_client.gemm("w", -X, timeout=10, **options)
             status = 0
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(remembered.x, X)
     assert_close(call.run(), product(X, W, "mxfp4"))

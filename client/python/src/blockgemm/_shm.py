@@ -4,7 +4,9 @@ Building a request costs Python more than the server spends on a small call. So 
 the requests that it has carried, and a repeated call only copies X in and Y out.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import Any
@@ -30,6 +32,12 @@ _ALIGNMENT = 256
 _MAX_REMEMBERED_CALLS = 4096
 _IMMUTABLE = (str, float, int, type, np.dtype, NoneType)
 _parse_reply = pb.GemmStreamResponse.FromString
+
+
+def _refuse_fork(process: int) -> None:
+    """A child's operands would overwrite its parent's, so this comes before any is written."""
+    if process != os.getpid():
+        raise Error(grpc.StatusCode.UNAVAILABLE, "a shared-memory region does not survive a fork")
 
 
 class PlacedCall:
@@ -88,14 +96,16 @@ class InPlaceCall:
     def __init__(self, region: "Region", call: Call) -> None:
         self._call = PlacedCall(region, call)
         self._lock = threading.Lock()
+        self._process = os.getpid()
 
     @property
     def x(self) -> NDArray[Any]:
+        _refuse_fork(self._process)
         return self._call.x
 
     @x.setter
     def x(self, values: NDArray[Any]) -> None:
-        self._call.x[...] = values
+        self.x[...] = values
 
     def run(self, timeout: float | None = None) -> NDArray[Any]:
         """Returns a view of Y, which the next `run` overwrites."""
@@ -119,9 +129,12 @@ class Regions:
 
     def __init__(self, get_ticket: Callable[[float | None], pb.OpenSharedMemoryResponse]) -> None:
         self._get_ticket = get_ticket
+        self._process = os.getpid()
         self._idle = [_Lane(self.open(None))]  # pop and append are atomic, so there is no lock.
+        _all_regions.add(self)
 
     def open(self, timeout: float | None) -> "Region":
+        _refuse_fork(self._process)
         ticket = self._get_ticket(timeout)
         try:
             return Region(ticket.socket, ticket.ticket)
@@ -191,3 +204,16 @@ class Regions:
             self._idle.append(lane)  # Not after a timeout: the server may yet write to it.
         if error.code != grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise error
+
+
+_all_regions: weakref.WeakSet[Regions] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """Leaves a child no idle region, so that its calls come to `open`, which refuses them."""
+    for regions in _all_regions:
+        regions.close()
+
+
+if AVAILABLE:
+    os.register_at_fork(after_in_child=_close_inherited)
