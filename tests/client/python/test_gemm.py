@@ -191,3 +191,16 @@ def test_failures_carry_their_codes(caller, fails):
         caller.gemm("w", np.zeros((32769, 32), BF16))
     with fails("DEADLINE_EXCEEDED"):
         caller.gemm("w", X[:, :32], timeout=0)
+
+
+def test_an_infinite_timeout_never_passes(caller):
+    forever = {"timeout": float("inf")}
+    w, x = normal(8, 32), normal(2, 32)
+    info = caller.upload("w", w, format="mxfp4", **forever)
+    assert caller.list(**forever) == [caller.get("w", **forever)] == [info]
+    assert caller.info(**forever).weight_count == 1
+    assert len(caller.tune("w", 1, **forever)) == len(caller.tactics("w", 1, **forever))
+    if caller._regions is not None:
+        caller._regions.close()  # The call must then ask for a region.
+    assert_close(caller.gemm("w", x, **forever), product(x, w, "mxfp4"))
+    caller.delete("w", **forever)

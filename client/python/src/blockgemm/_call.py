@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 from blockgemm import _arrays, _quantized
 from blockgemm._arrays import Array
 from blockgemm._errors import invalid
-from blockgemm._options import ACCUMULATIONS, Activation, ScaleLike, encode_activation, integers
+from blockgemm._options import (
+    ACCUMULATIONS,
+    Activation,
+    ScaleLike,
+    bounded,
+    encode_activation,
+    integers,
+)
 from blockgemm._quantized import Quantized
 from blockgemm.v1 import blockgemm_pb2 as pb
-
-_FOREVER = 1e8  # Seconds. Timers overflow on much more.
 
 
 class GemmOptions(TypedDict, total=False):
@@ -74,7 +79,8 @@ class Call:
         out: Array | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._deadline = None if timeout is None else time.monotonic() + min(timeout, _FOREVER)
+        timeout = bounded(timeout)
+        self._deadline = None if timeout is None else time.monotonic() + timeout
         self._out = out
         self.request = request = pb.GemmRequest(
             weight=weight,

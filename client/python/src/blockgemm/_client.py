@@ -17,6 +17,7 @@ from blockgemm._options import (
     FORMATS,
     Activation,
     ScaleLike,
+    bounded,
     encode_activation,
 )
 from blockgemm._quantized import Quantized
@@ -194,7 +195,7 @@ class Client:
     def get(self, name: str, *, timeout: float | None = None) -> WeightInfo:
         with translated():
             return WeightInfo._decode(
-                self._stub.GetWeights(pb.GetWeightsRequest(name=name), timeout)
+                self._stub.GetWeights(pb.GetWeightsRequest(name=name), bounded(timeout))
             )
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[WeightInfo]:
@@ -203,7 +204,7 @@ class Client:
         request = pb.ListWeightsRequest(prefix=prefix)
         while True:
             with translated():
-                page = self._stub.ListWeights(request, timeout)
+                page = self._stub.ListWeights(request, bounded(timeout))
             weights += map(WeightInfo._decode, page.weights)
             if not page.next_page_token:
                 return weights
@@ -211,11 +212,13 @@ class Client:
 
     def delete(self, name: str, *, timeout: float | None = None) -> None:
         with translated():
-            self._stub.DeleteWeights(pb.DeleteWeightsRequest(name=name), timeout)
+            self._stub.DeleteWeights(pb.DeleteWeightsRequest(name=name), bounded(timeout))
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         with translated():
-            return ServerInfo._decode(self._stub.GetServerInfo(pb.GetServerInfoRequest(), timeout))
+            return ServerInfo._decode(
+                self._stub.GetServerInfo(pb.GetServerInfoRequest(), bounded(timeout))
+            )
 
     def tactics(
         self,
@@ -229,7 +232,7 @@ class Client:
         """The tactics that are valid for calls of `m` rows, the heuristic's choice first."""
         request = pb.ListTacticsRequest(problem=_problem(weight, m, activation, accumulation))
         with translated():
-            reply = self._stub.ListTactics(request, timeout)
+            reply = self._stub.ListTactics(request, bounded(timeout))
         return [Tactic._decode(tactic, reply.chosen) for tactic in reply.tactics]
 
     def tune(
@@ -245,7 +248,7 @@ class Client:
         """Times every valid tactic, fastest first. With `keep`, such calls get it from now on."""
         request = pb.TuneRequest(problem=_problem(weight, m, activation, accumulation), keep=keep)
         with translated():
-            steps = self._stub.Tune(request, timeout)
+            steps = self._stub.Tune(request, bounded(timeout))
             measurements = [Measurement(step.tactic.name, step.seconds) for step in steps]
         return sorted(measurements, key=lambda measurement: measurement.seconds)
 
@@ -260,11 +263,11 @@ class Client:
 
     def _upload(self, upload: Upload, timeout: float | None) -> WeightInfo:
         with translated():
-            return WeightInfo._decode(self._stub.UploadWeights(iter(upload), timeout))
+            return WeightInfo._decode(self._stub.UploadWeights(iter(upload), bounded(timeout)))
 
     def _get_ticket(self, timeout: float | None) -> Any:
         with translated():
-            return self._stub.OpenSharedMemory(pb.OpenSharedMemoryRequest(), timeout)
+            return self._stub.OpenSharedMemory(pb.OpenSharedMemoryRequest(), bounded(timeout))
 
     def _run(self, call: Call) -> tuple[NDArray[Any], pb.GemmResponse]:
         regions = self._regions

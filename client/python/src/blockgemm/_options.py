@@ -9,6 +9,8 @@ from blockgemm import _arrays
 from blockgemm._errors import invalid
 from blockgemm.v1 import blockgemm_pb2 as pb
 
+_FOREVER = 1e8  # Seconds.
+
 
 class Names:
     """The lower-case names of an enum of the wire contract. None stands for its default."""
@@ -43,6 +45,11 @@ FORMATS = Names(pb.Format)
 LAYOUTS = Names(pb.Layout)
 RULES = Names(pb.ScaleRule)
 SCALE_SOURCES = Names(pb.ScaleSource)
+
+
+def bounded(timeout: float | None) -> float | None:
+    """gRPC's timers overflow on a huge timeout, and then fire at once."""
+    return None if timeout is None else min(timeout, _FOREVER)
 
 
 def integers(values: Any, field: str) -> list[int]:
