@@ -5,7 +5,19 @@ import grpc
 import ml_dtypes
 import numpy as np
 import pytest
-from oracle import BF16, E4M3, E5M2, F32, FORMATS, arrange, assert_holds, normal, quantize
+from oracle import (
+    BF16,
+    E4M3,
+    E5M2,
+    F32,
+    FORMATS,
+    arrange,
+    assert_close,
+    assert_holds,
+    normal,
+    product,
+    quantize,
+)
 
 import blockgemm
 
@@ -165,3 +177,15 @@ def test_an_absent_server_and_a_closed_client_are_errors(tmp_path, fails):
 def test_an_error_can_cross_processes():
     error = pickle.loads(pickle.dumps(blockgemm.Error(grpc.StatusCode.NOT_FOUND, "no w")))
     assert (error.code, str(error)) == (grpc.StatusCode.NOT_FOUND, "NOT_FOUND: no w")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+def test_a_dense_weight_takes_segments_and_global_scales(client, format):
+    parts, x = [normal(5, 32), normal(7, 32) / 1e6], normal(2, 32)
+    fused = {"weight": np.vstack(parts), "format": format, "segment_rows": [5, 7]}
+    info = client.upload("w", **fused)
+    y = client.gemm("w", x)
+    assert_close(y[:, :5], product(x, parts[0], format))
+    assert_close(y[:, 5:], product(x, parts[1], format))
+    assert client.upload("w", **fused, global_scale=info.global_scale).version == info.version
+    assert client.upload("w", **fused, global_scale=0.5).global_scale.values == (0.5, 0.5)

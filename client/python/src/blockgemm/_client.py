@@ -84,6 +84,8 @@ class Client:
         *,
         format: str,
         element: str | None = None,
+        global_scale: ScaleLike | None = None,
+        segment_rows: Sequence[int] | None = None,
         timeout: float | None = None,
         **options: Unpack[WeightOptions],
     ) -> WeightInfo:
@@ -92,12 +94,15 @@ class Client:
         Args:
             format: mxfp4, nvfp4, mxfp8, fp8_block, fp8_channel or fp8_tensor.
             element: "e5m2" for that kind of fp8_tensor.
+            global_scale: For nvfp4 and fp8_tensor: one value, or [L, segments]. Else measured.
+            segment_rows: The row counts of fused parts that each have their own global scale.
             bias: [N], or [L, N] for a stack.
             activation: Q for calls that bring none: "none", "mxfp8", or an `Activation`.
             input_scale: A calibrated scale for Q: one value, or one per matrix.
             batch_invariant: Give each row the same bits at every M.
         """
-        return self._upload(Upload.dense(name, weight, format, element, **options), timeout)
+        upload = Upload.dense(name, weight, format, element, global_scale, segment_rows, **options)
+        return self._upload(upload, timeout)
 
     def upload_quantized(
         self,
@@ -117,9 +122,7 @@ class Client:
     ) -> WeightInfo:
         """Uploads codes and scales, described as in `Quantized`, with the options of `upload`.
 
-        Args:
-            global_scale: One value, one per matrix, or [L, segments].
-            segment_rows: The row counts of fused parts whose global scales differ.
+        `global_scale` is 1 by default.
         """
         weight = Quantized(
             data,

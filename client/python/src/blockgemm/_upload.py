@@ -5,7 +5,15 @@ from typing import TypedDict, Unpack
 
 from blockgemm import _arrays, _quantized
 from blockgemm._arrays import Array
-from blockgemm._options import ELEMENTS, FORMATS, Activation, ScaleLike, encode_activation, integers
+from blockgemm._options import (
+    ELEMENTS,
+    FORMATS,
+    Activation,
+    ScaleLike,
+    encode_activation,
+    encode_scale,
+    integers,
+)
 from blockgemm._quantized import Part, Quantized
 from blockgemm.v1 import blockgemm_pb2 as pb
 
@@ -43,12 +51,18 @@ class Upload:
         weight: Array,
         format: str,
         element: str | None,
+        global_scale: ScaleLike | None,
+        segment_rows: Sequence[int] | None,
         **options: Unpack[WeightOptions],
     ) -> "Upload":
         upload = cls(name, **options)
         dense = upload._header.dense
         dense.format = FORMATS.number(format, "format")
         dense.element = ELEMENTS.number(element, "element")
+        if global_scale is not None:
+            encode_scale(global_scale, dense.global_scale)
+        if segment_rows is not None:
+            dense.segment_rows.extend(integers(segment_rows, "segment_rows"))
         upload._add_tensor(pb.PART_DATA, weight, "weight", dense.values)
         return upload
 
