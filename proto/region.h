@@ -12,6 +12,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -63,13 +64,40 @@ inline void FutexWake(const std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
-inline void SpinPause() {
+// Passes the time between two looks at a region. It soon starts to offer its core to others. If
+// the wait ends with the first offer, the other side probably needs this very core, and the next
+// waits offer it from the start.
+class Spinner {
+ public:
+  void Pause(std::chrono::nanoseconds waited) {
+    if (waited >= kYieldAfter || eager_waits_ > 0) {
+      ++yields_;
+      sched_yield();
+      return;
+    }
 #if defined(__x86_64__)
-  __builtin_ia32_pause();
+    __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+    asm volatile("yield");
 #endif
-}
+  }
+
+  void EndWait() {
+    if (eager_waits_ > 0) {
+      --eager_waits_;
+    } else if (yields_ == 1) {
+      eager_waits_ = kEagerWaits;
+    }
+    yields_ = 0;
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kYieldAfter{30};
+  static constexpr int kEagerWaits = 128;
+
+  int64_t yields_ = 0;
+  int eager_waits_ = 0;
+};
 
 // A name in the abstract namespace of Unix sockets.
 class AbstractAddress {

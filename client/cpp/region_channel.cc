@@ -9,7 +9,6 @@
 #include <cerrno>
 #include <cstring>
 #include <system_error>
-#include <thread>
 #include <utility>
 
 namespace blockgemm {
@@ -19,8 +18,6 @@ using namespace std::chrono_literals;
 
 // Long enough for a decode-sized call, since waking from a futex costs as much as one.
 constexpr auto kSpinTime = 200us;
-// Past this a spinning caller offers its core to others, the server perhaps among them.
-constexpr auto kYieldAfter = 30us;
 constexpr auto kLivenessInterval = 50ms;
 constexpr timeval kHandshakeTimeout = {.tv_sec = 10};
 
@@ -94,14 +91,12 @@ bool RegionChannel::Submit(std::string_view request) {
 
 RegionChannel::State RegionChannel::Wait(Clock::time_point deadline) {
   const Clock::time_point start = Clock::now();
-  for (auto now = start; now < std::min(deadline, start + kSpinTime); now = Clock::now()) {
-    if (Answered()) return State::kIdle;
-    if (now - start < kYieldAfter) {
-      SpinPause();
-    } else {
-      std::this_thread::yield();
-    }
+  const Clock::time_point spin_end = std::min(deadline, start + kSpinTime);
+  for (auto now = start; now < spin_end && !Answered(); now = Clock::now()) {
+    spinner_.Pause(now - start);
   }
+  spinner_.EndWait();
+  if (Answered()) return State::kIdle;
 
   RegionHeader& shared = header();
   shared.client_asleep.store(1);

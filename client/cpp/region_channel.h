@@ -53,6 +53,7 @@ class RegionChannel {
   FileDescriptor socket_;
   std::span<uint8_t> mapping_;
   uint32_t sequence_ = 0;
+  Spinner spinner_;
 };
 
 }  // namespace blockgemm

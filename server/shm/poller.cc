@@ -13,8 +13,6 @@ using namespace std::chrono_literals;
 
 // Covers what a caller does between two layers of a model. Waking costs more than a small call.
 constexpr auto kSpinTime = 1ms;
-// Past this the poller offers its core to others, a client perhaps among them.
-constexpr auto kYieldAfter = 30us;
 
 }  // namespace
 
@@ -36,18 +34,18 @@ void Poller::Add(std::shared_ptr<Region> region) {
 
 void Poller::Work() {
   Clock::time_point last_work = Clock::now();
+  Spinner spinner;
   while (true) {
     if (has_arrivals_) TakeArrivals();
     if (Serve()) {
+      spinner.EndWait();
       last_work = Clock::now();
       continue;
     }
     if (stopping_) return;
     const Clock::duration idle = Clock::now() - last_work;
-    if (idle < kYieldAfter) {
-      SpinPause();
-    } else if (idle < kSpinTime) {
-      std::this_thread::yield();
+    if (idle < kSpinTime) {
+      spinner.Pause(idle);
     } else {
       Sleep();
     }

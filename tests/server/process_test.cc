@@ -84,6 +84,8 @@ TEST(ServerProcess, ExitsWithZeroOnSigtermDespiteAnIdleStreamAndARegion) {
   const Client client = ConnectAndUpload(process, {.shm = true});
   EXPECT_EQ(Must(client.Info()).limits.max_message_bytes, 8 << 20);
   const auto stream = client.OpenStream();
+  Must(stream->Send(Constant(1, 32, 6).On("w")));
+  Must(stream->Receive().value().result);
   EXPECT_EQ(process.Stop(SIGTERM), 0);
   EXPECT_THAT(stream->Finish(), IsError(StatusCode::kUnavailable));
 }
