@@ -1,4 +1,7 @@
 import os
+import re
+import time
+import urllib.request
 
 import numpy as np
 import pytest
@@ -57,6 +60,20 @@ def test_past_the_limit_on_regions_calls_still_work(start_server, fails):
         for future in [client.submit("w", X) for _ in range(50)]:
             assert_close(future.result().output, product(X, W, "mxfp4"))
         client.close()
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": W[:, 0]}])
+def test_a_timeout_frees_its_region_while_its_error_is_kept(start_server, options):
+    with start_server("--shm") as server, blockgemm.Client(server.address, shm=True) as client:
+        client.upload("w", W, format="mxfp4")
+        with pytest.raises(blockgemm.Error, match="DEADLINE_EXCEEDED") as kept:
+            client.gemm("w", X, timeout=0, **options)
+        scrape = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        patience = time.monotonic() + 30
+        while not re.search(rb"\nblockgemm_shm_regions 0\n", scrape(server.metrics_url).read()):
+            assert time.monotonic() < patience, kept
+            time.sleep(0.01)
+        assert_close(client.gemm("w", X), product(X, W, "mxfp4"))
 
 
 def test_the_server_must_offer_it(start_server, client, fails):

@@ -6,6 +6,7 @@ the requests that it has carried, and a repeated call only copies X in and Y out
 
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from types import NoneType
@@ -120,6 +121,22 @@ class _Lane:
         self.region = region
         self.calls: dict[object, PlacedCall] = {}
 
+    def place(
+        self, key: object, name: str, x: NDArray[Any], options: Mapping[str, Any]
+    ) -> PlacedCall:
+        if (placed := self.calls.get(key)) is not None:
+            placed.x[...] = x
+            return placed
+        if len(self.calls) == _MAX_REMEMBERED_CALLS:
+            self.calls.clear()
+        placed = self.calls[key] = PlacedCall(self.region, Call(name, x, **options))
+        return placed
+
+    def discard(self, error: Error) -> None:
+        """Gives the region back now, although `error` may keep this lane for any length of time."""
+        traceback.clear_frames(error.__traceback__)
+        del self.region, self.calls
+
 
 class Regions:
     """One region for each concurrent caller.
@@ -176,13 +193,7 @@ class Regions:
         lane = None
         try:
             lane = self._take(timeout)
-            if (placed := lane.calls.get(key)) is not None:
-                placed.x[...] = values
-            else:
-                if len(lane.calls) == _MAX_REMEMBERED_CALLS:
-                    lane.calls.clear()
-                placed = lane.calls[key] = PlacedCall(lane.region, Call(name, values, **options))
-            y = placed.run(timeout)[0]
+            y = lane.place(key, name, values, options).run(timeout)[0]
             y = y.copy() if out is None else _arrays.fill(out, y)
         except Error as error:
             self._recover(lane, error)
@@ -200,8 +211,12 @@ class Regions:
         """Raises `error` again unless it is for want of room."""
         if error.code == grpc.StatusCode.UNAVAILABLE:
             self._idle.clear()  # They may belong to a server that is gone.
-        elif lane is not None and error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
-            self._idle.append(lane)  # Not after a timeout: the server may yet write to it.
+        if lane is not None:
+            # After a timeout the server may yet write to the region.
+            if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                lane.discard(error)
+            else:
+                self._idle.append(lane)
         if error.code != grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise error
 
