@@ -28,6 +28,11 @@ std::shared_ptr<grpc::Channel> OpenChannel(std::string_view address) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // The retry filter keeps a copy of what is sent.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // http_proxy would capture even loopback.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // By default the wait for a restarted server grows to two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   return grpc::CreateCustomChannel(std::string(address), grpc::InsecureChannelCredentials(),
                                    arguments);
 }

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import socket
 import subprocess
 
 import numpy as np
@@ -185,3 +186,12 @@ def test_a_terminal_gets_a_progress_bar(bin_dir, server, client, save, tmp_path,
         os.close(terminal)
         with open(screen, "rb") as drawn:
             assert any(b"] 100%" in piece for piece in iter(lambda: drawn.read1(), b""))
+
+
+def test_a_proxy_in_the_environment_is_not_used(cli, client, monkeypatch):
+    client.upload("w", W, format="mxfp4")
+    with socket.socket() as refuses:
+        refuses.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{refuses.getsockname()[1]}")
+        monkeypatch.setenv("no_grpc_proxy", "")
+        assert "mxfp4" in cli("list")
