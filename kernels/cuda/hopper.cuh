@@ -19,9 +19,14 @@ BLOCKGEMM_DEVICE bool ElectLane() {
   return elected != 0;
 }
 
-// Among `threads` threads of the block. Barrier 0 is __syncthreads.
+// Among `threads` threads of the block.
 BLOCKGEMM_DEVICE void SyncThreads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward such a barrier without waiting at it.
+BLOCKGEMM_DEVICE void SignalThreads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 template <int kRegisters>
@@ -36,14 +41,8 @@ BLOCKGEMM_DEVICE void GrowRegisters() {
 
 // Clusters. Their barrier counts every thread that has not exited.
 
-BLOCKGEMM_DEVICE int ClusterRank() { return __clusterRelativeBlockRank(); }
-
+// Orders no memory: that would cost a fence over the whole GPU.
 BLOCKGEMM_DEVICE void SyncCluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// Orders no memory, and so does not wait for earlier stores to land.
-BLOCKGEMM_DEVICE void SyncClusterRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
 }
@@ -54,13 +53,13 @@ BLOCKGEMM_DEVICE uint32_t InBlock(uint32_t address, int rank) {
   return mapped;
 }
 
-BLOCKGEMM_DEVICE float4 LoadFromCluster(uint32_t mapped) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(mapped)
-               : "memory");
-  return value;
+// Stores into a block of the cluster, and counts the bytes on a barrier there.
+BLOCKGEMM_DEVICE void Send(uint32_t mapped, const float4& value, uint32_t mapped_barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(mapped),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(mapped_barrier)
+      : "memory");
 }
 
 // Barriers in shared memory. A phase ends when all have arrived and all expected bytes have landed.
@@ -133,11 +132,12 @@ BLOCKGEMM_DEVICE void WaitForOwnCopies() { asm volatile("cp.async.wait_all;" :::
 
 // wgmma.
 
-// Rows of 128 bytes with the 128-byte swizzle, eight rows to 1024 bytes.
-BLOCKGEMM_DEVICE uint64_t OperandDescriptor(uint32_t address) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 16 |
-         (address & 0x3FFFF) >> 4;
+// The half of a descriptor that varies; it counts 16 bytes. The other half says that rows have 128
+// bytes, with the 128-byte swizzle, and that eight of them take 1024.
+BLOCKGEMM_DEVICE uint32_t OperandDescriptor(uint32_t address) {
+  return 1U << 16 | (address & 0x3FFFF) >> 4;
 }
+inline constexpr uint64_t kDescriptorTop = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
 
 BLOCKGEMM_DEVICE void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -156,11 +156,8 @@ BLOCKGEMM_DEVICE void Pin(float (&registers)[kCount]) {
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
 
-template <int kCount>
-BLOCKGEMM_DEVICE void Pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
-}
+BLOCKGEMM_DEVICE void Pin(float& value) { asm volatile("" : "+f"(value)); }
+BLOCKGEMM_DEVICE void Pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
 // clang-format off
 #define BLOCKGEMM_NAMES_4 "%0,%1,%2,%3"
@@ -179,13 +176,13 @@ BLOCKGEMM_DEVICE void Pin(uint32_t (&registers)[kCount]) {
 #define BLOCKGEMM_WGMMA_ASM(instruction, count, operands)                            \
   asm volatile("wgmma.mma_async.sync.aligned." instruction " {" BLOCKGEMM_NAMES_##count "}, " operands \
                : BLOCKGEMM_SUMS_##count(0)                                           \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kDescriptorTop | b), "n"(int{kAdds}))
 
 // sums[64 rows, tokens] = a[64, 32 bytes] * b[tokens, 32 bytes] + (kAdds ? sums : 0). Each warp's
 // share is laid out as MmaBf16's, four sums for every eight tokens.
 #define BLOCKGEMM_DEFINE_WGMMA(tokens, count, inputs)                                \
   template <Unit kUnit, bool kAdds>                                                  \
-  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint64_t b) { \
+  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint32_t b) { \
     if constexpr (kUnit == Unit::kBf16) {                                            \
       BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k16.f32.bf16.bf16", count, inputs ", 1, 1, 0;"); \
     } else {                                                                         \

@@ -29,8 +29,18 @@ BLOCKGEMM_DEVICE int FirstLaneWhere(bool condition) {
 
 BLOCKGEMM_DEVICE uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
-// The maximum of each 16-bit half.
-BLOCKGEMM_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+// For each 16-bit float of a pair, the larger magnitude or NaN, with any sign.
+template <bool kIsBf16>
+BLOCKGEMM_DEVICE uint32_t LargerMagnitudes(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (kIsBf16) {
+    uint32_t larger;
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    return larger;
+  }
+#endif
+  return __vmaxu2(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+}
 
 // Each nibble of `selector` picks one of the eight bytes, or with bit 3 set, that byte's sign.
 BLOCKGEMM_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
@@ -91,6 +101,19 @@ BLOCKGEMM_DEVICE uint4 LoadStreaming(const void* address) {
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(address));
   return value;
+}
+
+// Predicated, where the compiler would branch round the store and all that leads to it.
+BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(int{condition}));
+}
+
+// A hint. `bytes` is a multiple of 16.
+BLOCKGEMM_DEVICE void PrefetchToL2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // sums[16 rows, 8 tokens] += a[16, 16] * b[16, 8]. Lane 4g + t holds rows g (sums 0, 1) and g + 8

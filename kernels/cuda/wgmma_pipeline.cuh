@@ -9,6 +9,11 @@
 
 namespace blockgemm::gpu {
 
+// Named barriers; 0 is __syncthreads.
+inline constexpr int kConsumerBarrier = 1;
+inline constexpr int kWarpgroupBarrier = 2;  // And the next three.
+inline constexpr int kTurnBarrier = 6;       // And the next.
+
 template <Packing kPackingValue, Unit kUnitValue, int kTileIndex>
 struct WgmmaConfig {
   static constexpr Packing kPacking = kPackingValue;
@@ -21,39 +26,33 @@ struct WgmmaConfig {
   static constexpr bool kBorrowsRegisters = kTile.borrows_registers();
 };
 
+// This block's place in its cluster, which either splits K or is a pair.
+BLOCKGEMM_DEVICE int SplitRank(const MultiplyParams& params) {
+  return blockIdx.x & ((1 << params.k_split_log2) - 1);
+}
+
+BLOCKGEMM_DEVICE int PairRank() { return blockIdx.x & 1; }
+
 struct OutputTile {
   int row_tile;
   int token_tile;
   TokenTile tokens;
 };
 
-// The clusters take the pieces of work in turn, in an
-// order that walks down N within a band of tokens: the blocks that run together then share their
-// weights and their X in L2.
 template <typename Visit>
 BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
-  const uint32_t row_units = params.paired ? (params.row_tiles + 1) / 2 : params.row_tiles;
-  const uint32_t clusters = gridDim.x >> params.cluster_log2;
-  for (uint32_t work = blockIdx.x >> params.cluster_log2; work < row_units * params.token_tiles;
-       work += clusters) {
-    uint32_t row_unit = work;
-    uint32_t token_tile = 0;
-    if (params.token_tiles > 1) {
-      const uint32_t band_start = work / (row_units * params.band_tiles) * params.band_tiles;
-      const uint32_t width = min(params.band_tiles, params.token_tiles - band_start);
-      const uint32_t within = work - band_start * row_units;
-      row_unit = within / width;
-      token_tile = band_start + within % width;
-    }
+  const Walk& walk = params.walk;
+#pragma unroll 1
+  for (int work = blockIdx.x >> params.cluster_log2; work < walk.work; work += walk.clusters) {
+    const int band = work / walk.band_work;
+    const int within = work - band * walk.band_work.value();
+    const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
+    const int row_unit = within / width;
+    const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
     const TokenTile tokens = FindTokenTile(params.prepare.groups, token_tile);
-    const int row_tile = params.paired ? row_unit * 2 + ClusterRank() : row_unit;
-    if (tokens.tokens > 0) visit(OutputTile{row_tile, static_cast<int>(token_tile), tokens});
+    const int row_tile = params.paired ? row_unit * 2 + PairRank() : row_unit;
+    if (tokens.tokens > 0) visit(OutputTile{row_tile, token_tile, tokens});
   }
-}
-
-// This block's place among those that split K.
-BLOCKGEMM_DEVICE int SplitRank(const MultiplyParams& params) {
-  return blockIdx.x & (params.k_split - 1);
 }
 
 // One thread's position in the ring. A stage is full once both producers' bytes have landed, and
@@ -63,13 +62,20 @@ class Ring {
  public:
   BLOCKGEMM_DEVICE Ring(uint8_t* shared, int stages) : shared_(shared), stages_(stages) {}
 
-  // By the lanes of one warp.
-  BLOCKGEMM_DEVICE void InitBarriers(bool paired) const {
-    const int consumer_warps = Config::kConsumers * 4 * (paired ? 2 : 1);
-    InitBarrier(SharedAddress(shared_) + Lane() * 8, Lane() < kMaxStages ? 2 : consumer_warps);
+  // The instruction is slow and takes no lanes in parallel, so each warp does one stage.
+  BLOCKGEMM_DEVICE void InitBarriers(int warp, bool paired) const {
+    if (warp > kMaxStages || !ElectLane()) return;
+    const uint32_t barrier = SharedAddress(shared_) + warp * 8;
+    if (warp == kMaxStages) {
+      InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
+    } else {
+      InitBarrier(barrier, 2);
+      InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * 4 * (paired ? 2 : 1));
+    }
     PublishBarriers();
   }
 
+  BLOCKGEMM_DEVICE int index() const { return index_; }
   BLOCKGEMM_DEVICE uint8_t* stage() const {
     return shared_ + Config::kShared.first_stage + index_ * Config::kShared.stage_bytes;
   }
@@ -79,11 +85,12 @@ class Ring {
   BLOCKGEMM_DEVICE void WaitUntilFull() const { WaitForPhase(full(), lap_); }
   BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
 
-  BLOCKGEMM_DEVICE void Advance() {
-    if (++index_ == stages_) {
-      index_ = 0;
-      lap_ ^= 1;
-    }
+  BLOCKGEMM_DEVICE Ring Next() const {
+    Ring next = *this;
+    const bool wraps = index_ == stages_ - 1;
+    next.index_ = wraps ? 0 : index_ + 1;
+    next.lap_ ^= int{wraps};
+    return next;
   }
 
  private:
@@ -99,10 +106,11 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
   constexpr int kDepth = Config::kTile.depth;
   const int k_tiles = params.prepare.k_tiles;
 #pragma unroll 1
-  for (int first = SplitRank(params) * kDepth; first < k_tiles; first += params.k_split * kDepth) {
+  for (int first = SplitRank(params) * kDepth; first < k_tiles;
+       first += kDepth << params.k_split_log2) {
     ring.WaitUntilEmpty();
     visit(first, kDepth == 1 ? 1 : min(kDepth, k_tiles - first));
-    ring.Advance();
+    ring = ring.Next();
   }
 }
 
@@ -113,7 +121,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
   constexpr int kRowGroups = Config::kTile.row_groups;
   int early_stages = params.early_stages;
   ForEachOutputTile(params, [&](const OutputTile& tile) {
-    const int64_t first_block = int64_t{tile.tokens.matrix} * params.row_blocks;
+    const int first_block = tile.tokens.matrix * params.row_blocks;
     FillStages(params, ring, [&](int k_tile, int count) {
       if (early_stages-- == 0) WaitForPreviousKernel();
       if (!ElectLane()) return;
@@ -123,9 +131,9 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
       for (int group = 0; group < kRowGroups; ++group) {
         // A warpgroup past the last row works on the last block, and stores nothing.
         const int row_block = min(tile.row_tile * kRowGroups + group, params.row_blocks - 1);
-        const uint8_t* from =
-            params.blocks +
-            ((first_block + row_block) * params.prepare.k_tiles + k_tile) * Config::kBlockBytes;
+        const uint8_t* from = params.blocks +
+                              int64_t{first_block + row_block} * params.block_row_bytes +
+                              k_tile * Config::kBlockBytes;
         const uint32_t to = SharedAddress(ring.stage()) + Config::kShared.blocks +
                             group * Config::kTile.depth * Config::kBlockBytes;
         if (params.weights_read_once) {
@@ -153,8 +161,7 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
       ArriveAndExpect(ring.full(), count * (kTileBytes + kScaleBytes));
       if (params.paired) {
         const int half = count * kTileBytes / 2;
-        BulkCopyToPair(stage + ClusterRank() * half, from + ClusterRank() * half, half,
-                       ring.full());
+        BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half, ring.full());
       } else {
         BulkCopy(stage, from, count * kTileBytes, ring.full());
       }

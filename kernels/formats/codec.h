@@ -60,7 +60,12 @@ BLOCKGEMM_HOST_DEVICE float RoundToGrid(float value, const ElementInfo& grid) {
   const float least_normal = PowerOfTwo(grid.min_exponent);
   const float magic = 1.5F * PowerOfTwo(23 - grid.mantissa_bits);
 #ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 860
+  float clamped;
+  asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(clamped) : "f"(value), "f"(grid.max));
+#else
   const float clamped = fminf(fmaxf(value, -grid.max), grid.max);
+#endif
   const float binade = fmaxf(FloatFromBits(BitsOf(clamped) & kInfinityBits), least_normal);
   return fmaf(binade, -magic, fmaf(binade, magic, clamped));  // The products are exact.
 #else

@@ -63,8 +63,9 @@ BLOCKGEMM_HOST_DEVICE uint8_t MxScaleByte(const Recipe& recipe, float largest) {
 BLOCKGEMM_HOST_DEVICE BlockScale ScaleOfBlock(const Recipe& recipe, const GlobalScale& global,
                                               float largest) {
   if (recipe.format == Format::kMxfp4 || recipe.format == Format::kMxfp8) {
-    const uint8_t byte = MxScaleByte(recipe, largest);
-    return {DecodeE8M0(254 - byte), DecodeE8M0(byte)};
+    const int byte = MxScaleByte(recipe, largest);
+    // A finite block's byte is at most 253, which spares DecodeE8M0's special cases but one.
+    return {PowerOfTwo(127 - byte), fmaxf(PowerOfTwo(byte - 127), DecodeE8M0(0))};
   }
   if (recipe.format == Format::kNvfp4) {
     const float scale =

@@ -15,6 +15,7 @@ enum class DType : uint8_t { kBf16, kF16, kF32 };
 enum class Element : uint8_t { kE2M1, kE4M3, kE5M2 };
 enum class ScaleType : uint8_t { kNone, kE8M0, kE4M3, kF32 };
 enum class Format : uint8_t { kMxfp4, kNvfp4, kMxfp8, kFp8Block, kFp8Channel, kFp8Tensor };
+inline constexpr int kFormatCount = 6;
 
 struct FormatInfo {
   Element element;  // fp8_tensor also takes E5M2.

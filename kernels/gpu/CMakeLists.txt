@@ -8,7 +8,7 @@ target_link_libraries(blockgemm_kernels PRIVATE absl::cleanup absl::memory CUDA:
 function(add_kernels target header specialization)
   string(MAKE_C_IDENTIFIER ${specialization} name)
   file(CONFIGURE OUTPUT ${name}.cu CONTENT "#include \"${header}\"
-namespace blockgemm::gpu { template const void* ${specialization}(int); }
+namespace blockgemm::gpu { template const void* ${specialization}(int, InputCase); }
 ")
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
 endfunction()

@@ -4,32 +4,145 @@
 #include <cmath>
 
 namespace blockgemm::gpu {
+namespace {
+
+// Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
+constexpr double kLaunch = 1500;
+constexpr double kPrepareLaunch = 900;
+constexpr double kPreparePerByte = 0.00033;
+constexpr double kMemoryRate = 3100;
+constexpr double kL2Rate = 7000;
+constexpr double kMultiprocessorRate = 60;
+
+// Of one 64-row block and tile of K.
+constexpr double kTensorPerTokenByte = 1.2;
+constexpr double kPromotePerToken = 0.4;
+constexpr double kScalePerToken = 0.5;
+constexpr double kFold = 90;
+constexpr double kWidenFp4 = 110;
+constexpr double kWidenFp8 = 100;
+constexpr double kStageLatency = 150;
+constexpr double kLoneSlowdown = 1.3;  // Of ordinary instructions, with no other warp to fill gaps.
+
+constexpr double kWgmmaStart = 700;
+constexpr double kStorePerToken = 3;
+constexpr double kPartsStart = 200;
+constexpr double kPartsPerToken = 2;
+constexpr double kClusterStart = 400;
+constexpr double kClusterPerToken = 3;
+constexpr double kPairStart = 200;
+
+constexpr double kMmaStart = 400;
+constexpr double kMmaWiden = 110;
+constexpr double kMmaPerToken = 4;
+constexpr double kMmaLatency = 200;
+constexpr double kMmaRate = 50;
+constexpr double kMmaPerPart = 20;
+constexpr double kFusedStart = 400;
+constexpr double kFusedPerTile = 10;
+constexpr double kFusedPerTurn = 100;
+constexpr double kFusedFp8Block = 1.2;
+
+// The time of activities that overlap, though never perfectly.
+double Overlap(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += (time * time) * (time * time) * (time * time);
+  return std::cbrt(std::sqrt(sum));
+}
+
+struct Load {
+  double busiest;   // The time of the multiprocessor with the most work.
+  double l2_bytes;  // Of all together.
+  double exposed;   // Start and end, which nothing overlaps.
+};
+
+// `resident` blocks share a multiprocessor's throughput and hide each other's latency.
+double TimeOfBlocks(double blocks, double resident, double throughput_time, double latency_time) {
+  return Overlap({blocks * throughput_time, std::ceil(blocks / resident) * latency_time});
+}
+
+Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& schedule,
+               Packing packing) {
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  const BlockLayout layout = LayoutOf(packing);
+  const bool fp4 = layout.row_words == 4;
+  const bool bf16 = variant.unit == Unit::kBf16;
+  const double decode = bf16 ? (fp4 ? kWidenFp4 : kWidenFp8) : (fp4 ? kFold : 0);
+  const double promote = (bf16 && !layout.float_scale ? 0 : kPromotePerToken) +
+                         (layout.float_scale ? kScalePerToken : 0);
+  const double ordinary = decode + promote * tile.tokens;
+  const double tensor = kTensorPerTokenByte * tile.tokens * SizeOf(variant.unit);
+  const double x_bytes = tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
+  const double weight_bytes = tile.consumers() * layout.bytes();
+  const double steps = CeilDiv(schedule.k_tiles, variant.parts());
+
+  double ends = kWgmmaStart + kStorePerToken * tile.tokens * tile.row_groups / variant.k_split;
+  if (variant.parts() > 1) ends += kPartsStart + kPartsPerToken * tile.tokens * tile.consumers();
+  if (variant.k_split > 1)
+    ends += kClusterStart + kClusterPerToken * tile.tokens * tile.consumers();
+  if (variant.paired) ends += kPairStart;
+  const double between_tiles = schedule.persistent ? ends - kWgmmaStart : ends;
+
+  // Clusters must lie within groups of multiprocessors, which leaves some over.
+  const double usable = device.multiprocessors * (schedule.cluster > 2 ? 10.0 / 11 : 1);
+  const int row_tiles = variant.paired ? CeilDiv(schedule.row_tiles, 2) * 2 : schedule.row_tiles;
+  const double tiles = static_cast<double>(schedule.token_tiles) * row_tiles * variant.k_split;
+  const double rounds = std::ceil(tiles / usable);
+  const bool two_fit = !schedule.persistent && tile.consumers() == 2 && tile.tokens <= 32 &&
+                       2 * schedule.shared_bytes <= device.shared_bytes_per_block;
+  const double resident = two_fit ? 2 : 1;
+  const double throughput = Overlap({tile.consumers() * tensor, tile.consumers() * ordinary,
+                                     (x_bytes + weight_bytes) / kMultiprocessorRate});
+  const double latency = kStageLatency * tile.chunks + tensor + ordinary * kLoneSlowdown;
+  return {steps * TimeOfBlocks(rounds, resident, throughput, latency) +
+              (std::ceil(rounds / resident) - 1) * between_tiles,
+          tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends};
+}
+
+Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
+                  const Problem& problem) {
+  const PortableTile& tile = kPortableTiles[variant.tile];
+  const BlockLayout layout = LayoutOf(PackingOf(problem.shape.format));
+  const double tokens = std::min<double>(schedule.tile_tokens, CeilDiv(problem.m, problem.groups));
+  const double steps = CeilDiv(schedule.k_tiles, variant.parts());
+  const double quads = tile.warps * tile.warp_tiles / 4.0;
+  const double x_bytes = tokens * schedule.k_tiles * kTileK * 2;
+  const double bytes = steps * quads * layout.bytes() + x_bytes;
+  const double compute = steps * quads * (kMmaWiden + kMmaPerToken * tile.tokens());
+
+  double fused = 0;
+  if (tile.fused()) {
+    const int team_warps = tile.warps / schedule.tile_tokens;
+    fused = kFusedStart + kFusedPerTurn * CeilDiv(schedule.k_tiles, 2 * team_warps) +
+            kFusedPerTile * tokens * schedule.k_tiles * (layout.float_scale ? kFusedFp8Block : 1);
+  }
+  const double ends = kMmaStart + kMmaPerPart * variant.parts();
+  const double rounds = std::ceil(static_cast<double>(schedule.blocks) / device.multiprocessors);
+  const double resident = tile.blocks_per_multiprocessor();
+  const double latency = kMmaLatency * steps * tile.warp_tiles * layout.row_words / 2 /
+                         std::max(tile.loads_ahead, layout.row_words / 2);
+  return {TimeOfBlocks(rounds, resident, Overlap({compute, bytes / kMmaRate}), latency) +
+              (rounds - 1) * fused + (std::ceil(rounds / resident) - 1) * ends,
+          static_cast<double>(schedule.blocks) * bytes, ends + fused};
+}
+
+}  // namespace
 
 double EstimateMicroseconds(const Device& device, const Variant& variant, const Problem& problem) {
   const Schedule schedule(device, variant, problem, true);
   const Packing packing = PackingOf(problem.shape.format);
-  const double block_bytes = LayoutOf(packing).bytes();
-  const double clock = 1750;
-  const double tiles = double(schedule.token_tiles) * schedule.row_tiles;
-  const bool wgmma = variant.family == Family::kWgmma;
-  const int split = wgmma ? variant.k_split : 1;
-  const double sms = split == 4 ? 120 : device.multiprocessors;
-  const double waves = std::ceil(tiles * split / sms);
-  const double steps =
-      std::ceil(double(schedule.k_tiles) / variant.parts()) * variant.parts() / split;
-  const double blocks = steps * variant.rows() / 64.0;
-  const double tensor =
-      std::max(8, schedule.tile_tokens) * 2.0 * SizeOf(variant.unit) * (wgmma ? 1.08 : 2);
-  const double decode = variant.unit == Unit::kBf16 ? 200 : 140;
-  const double x_bytes = steps * std::min<double>(schedule.tile_tokens, wgmma ? 256 : problem.m) *
-                         128 * SizeOf(variant.unit) / (variant.paired ? 2 : 1);
-  const double feed = (blocks * block_bytes + x_bytes) / 36;
-  const double dram =
-      problem.groups * std::ceil(problem.shape.n / 64.0) * schedule.k_tiles * block_bytes / 3.2e6;
-  const double extra = (variant.fused() ? schedule.tile_tokens * schedule.k_tiles * 16.0 : 0) +
-                       (split > 1 ? 900 : 0) + (wgmma ? 600 + schedule.tile_tokens * 6 : 200);
-  const double sm = waves * (std::max(blocks * std::max(tensor, decode), feed) + extra) / clock;
-  return 1.4 + (variant.fused() ? 0 : 1.0) + std::cbrt(dram * dram * dram + sm * sm * sm);
+  const Load load = variant.family == Family::kWgmma
+                        ? WgmmaLoad(device, variant, schedule, packing)
+                        : PortableLoad(device, variant, schedule, problem);
+  const double weight_bytes =
+      static_cast<double>(problem.groups * CeilDiv<int64_t>(problem.shape.n, kBlockRows)) *
+      schedule.k_tiles * LayoutOf(packing).bytes();
+  const double x_bytes =
+      static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
+  const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
+  return (kLaunch + prepare + load.exposed +
+          Overlap({weight_bytes / kMemoryRate, load.l2_bytes / kL2Rate, load.busiest})) /
+         1000;
 }
 
 }  // namespace blockgemm::gpu

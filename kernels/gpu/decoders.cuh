@@ -23,24 +23,34 @@ struct Fragment {
   uint32_t words[kPieces * 4];
   uint32_t scales;
 
+  // Where this lane's bytes start within any block.
+  struct Place {
+    uint32_t codes;
+    uint32_t scales;
+  };
+
+  BLOCKGEMM_DEVICE static Place PlaceIn(uint32_t warp) {
+    constexpr BlockLayout kBlock = LayoutOf(kPacking);
+    return {warp * kBlock.warp_code_bytes() + Lane() * 16,
+            kBlock.code_bytes() + (warp * kLanes + Lane()) * 2 * kRowScales};
+  }
+
   // `load` fetches 16 bytes.
   template <typename Load>
-  BLOCKGEMM_DEVICE void Read(const uint8_t* block, int warp, Load load) {
-    constexpr BlockLayout kBlock = LayoutOf(kPacking);
+  BLOCKGEMM_DEVICE void Read(const uint8_t* block, const Place& place, Load load) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      const uint4 vector =
-          load(block + warp * kBlock.warp_code_bytes() + (piece * kLanes + Lane()) * 16);
+      const uint4 vector = load(block + place.codes + piece * kLanes * 16);
       words[piece * 4] = vector.x;
       words[piece * 4 + 1] = vector.y;
       words[piece * 4 + 2] = vector.z;
       words[piece * 4 + 3] = vector.w;
     }
-    const uint8_t* tail = block + kBlock.code_bytes();
-    const int lane = warp * kLanes + Lane();
-    if constexpr (kRowScales == 1) scales = reinterpret_cast<const uint16_t*>(tail)[lane];
-    if constexpr (kRowScales == 2) scales = reinterpret_cast<const uint32_t*>(tail)[lane];
-    if constexpr (kFloatScale) scales = *reinterpret_cast<const uint32_t*>(tail);
+    if constexpr (kRowScales == 1) {
+      scales = *reinterpret_cast<const uint16_t*>(block + place.scales);
+    } else if constexpr (kRowScales == 2 || kFloatScale) {
+      scales = *reinterpret_cast<const uint32_t*>(block + place.scales);
+    }
   }
 
   BLOCKGEMM_DEVICE uint32_t Word(int row, int word) const {

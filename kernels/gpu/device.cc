@@ -24,23 +24,33 @@ absl::Status LoadKernel(const Device& device, const void* kernel) {
                "grant a kernel shared memory");
 }
 
-absl::Status LoadKernels(const Device& device) {
-  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MeasureCallKernel()));
-  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(OperandForm::kBf16Rows)));
+absl::Status LoadPrepareKernels(const Device& device, InputCase input_case) {
   for (const OperandForm form : {OperandForm::kBf16Tiles, OperandForm::kE4M3Tiles}) {
-    BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(form)));
+    BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(form, input_case)));
     // A multiprocessor must drain before it can give more of its L1 to shared memory. With that
     // settled beforehand, wgmma blocks can start beside prepare's.
-    BLOCKGEMM_RETURN_IF_ERROR(Check(
-        cudaFuncSetAttribute(PrepareKernel(form), cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
-        "configure a kernel"));
+    BLOCKGEMM_RETURN_IF_ERROR(
+        Check(cudaFuncSetAttribute(PrepareKernel(form, input_case),
+                                   cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "configure a kernel"));
+  }
+  return LoadKernel(device, PrepareKernel(OperandForm::kBf16Rows, input_case));
+}
+
+absl::Status LoadKernels(const Device& device) {
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MeasureCallKernel()));
+  for (int index = 0; index < kInputCases; ++index) {
+    BLOCKGEMM_RETURN_IF_ERROR(LoadPrepareKernels(device, static_cast<InputCase>(index)));
   }
   for (int index = 0; index < kPackings; ++index) {
     const auto packing = static_cast<Packing>(index);
     for (const Variant& variant : Variants()) {
       if (!Exists(device, variant, packing)) continue;
-      BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MultiplyKernel(variant, packing)));
+      for (int input = 0; input < (variant.fused() ? kInputCases : 1); ++input) {
+        BLOCKGEMM_RETURN_IF_ERROR(
+            LoadKernel(device, MultiplyKernel(variant, packing, static_cast<InputCase>(input))));
+      }
     }
   }
   return absl::OkStatus();

@@ -9,13 +9,13 @@
 namespace blockgemm::gpu {
 
 // These take PrepareParams.
-const void* PrepareKernel(OperandForm form);
+const void* PrepareKernel(OperandForm form, InputCase input_case);
 const void* MeasureCallKernel();
 
 // These take MultiplyParams. `tile` indexes kPortableTiles or kWgmmaTiles.
 template <Packing kPacking>
-const void* PortableKernel(int tile);
+const void* PortableKernel(int tile, InputCase input_case);
 template <Packing kPacking, Unit kUnit>
-const void* WgmmaKernel(int tile);
+const void* WgmmaKernel(int tile, InputCase input_case);
 
 }  // namespace blockgemm::gpu

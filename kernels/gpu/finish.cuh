@@ -9,19 +9,16 @@
 
 namespace blockgemm::gpu {
 
-// `load(part)` gives one part's sums. Loads go out in batches, as they may cross the chip.
-template <typename Load>
-BLOCKGEMM_DEVICE float4 SumParts(int parts, Load load) {
-  constexpr int kBatch = 4;
-  float4 total = {};
-  for (int first = 0; first < parts; first += kBatch) {
-    float4 batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = first + i < parts ? load(first + i) : float4{};
-#pragma unroll
-    for (const float4& part : batch) {
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
+// Adds first[0], first[stride] and so on, in that order. `parts` is a power of two.
+BLOCKGEMM_DEVICE float4 SumParts(const float4* first, int stride, int parts) {
+  const auto add = [](const float4& a, const float4& b) {
+    return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+  };
+  if (parts == 1) return first[0];
+  float4 total = add(first[0], first[stride]);
+#pragma unroll 1
+  for (int part = 2; part < parts; part += 2) {
+    total = add(add(total, first[part * stride]), first[(part + 1) * stride]);
   }
   return total;
 }
@@ -29,51 +26,79 @@ BLOCKGEMM_DEVICE float4 SumParts(int parts, Load load) {
 // The two adjacent columns of Y that a lane owns.
 struct ColumnPair {
   int first;
-  float2 multipliers;  // With alpha and the decoder's gain.
+  float2 multipliers;
   float2 bias;
 };
 
-BLOCKGEMM_DEVICE uint32_t Pack16x2(DType type, float low, float high) {
-  return type == DType::kBf16 ? PackBf16x2(low, high) : PackF16x2(low, high);
-}
+// Finishes a lane's outputs, in quads as a matrix instruction leaves them: x and y for the first
+// column of two tokens, z and w for the second.
+template <OutputCase kCase>
+class Finisher {
+ public:
+  // `gain` is the decoder's.
+  BLOCKGEMM_DEVICE Finisher(const FinishParams& params, const TokenTile& tile,
+                            const ColumnPair& columns, float gain)
+      : params_(params),
+        multipliers_{columns.multipliers.x * (params.alpha * gain),
+                     columns.multipliers.y * (params.alpha * gain)},
+        bias_(columns.bias),
+        tokens_(columns.first < params.n ? tile.tokens - Lane() % 4 * 2 : 0),
+        has_second_(columns.first + 1 < params.n),
+        first_(int64_t{tile.first_row + Lane() % 4 * 2} * params.n + columns.first) {}
 
-BLOCKGEMM_DEVICE void StoreElement(const FinishParams& params, int64_t index, float value) {
-  if (params.c != nullptr)
-    value = fmaf(params.beta, LoadFloat(params.c_type, params.c, index), value);
-  if (params.y_type == DType::kF32) {
-    static_cast<float*>(params.y)[index] = value;
-  } else {
-    static_cast<uint16_t*>(params.y)[index] = Pack16x2(params.y_type, value, 0.0F);
+  BLOCKGEMM_DEVICE void Octet(int octet, const float2& row_multipliers, const float4& sums) const {
+    Token(octet * 8, row_multipliers.x, sums.x, sums.z);
+    Token(octet * 8 + 1, row_multipliers.y, sums.y, sums.w);
   }
-}
 
-// kPlain is params.plain, hoisted so that the usual case is a short run of instructions. The row's
-// and the column's multipliers are applied in turn: their product could be 0 * Inf.
-template <bool kPlain>
-BLOCKGEMM_DEVICE void FinishPair(const FinishParams& params, const ColumnPair& columns, int row,
-                                 float row_multiplier, float first_sum, float second_sum) {
-  const float first = fmaf(first_sum * row_multiplier, columns.multipliers.x, columns.bias.x);
-  const float second = fmaf(second_sum * row_multiplier, columns.multipliers.y, columns.bias.y);
-  const int64_t index = int64_t{row} * params.n + columns.first;
-  if constexpr (kPlain) {
-    *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(params.y) + index) =
-        Pack16x2(params.y_type, first, second);
-  } else {
-    StoreElement(params, index, first);
-    if (columns.first + 1 < params.n) StoreElement(params, index + 1, second);
+ private:
+  // The row's and the column's multipliers are applied in turn: their product could be 0 * Inf.
+  BLOCKGEMM_DEVICE void Token(int token, float row_multiplier, float first_sum,
+                              float second_sum) const {
+    const float first = fmaf(first_sum * row_multiplier, multipliers_.x, bias_.x);
+    const float second = fmaf(second_sum * row_multiplier, multipliers_.y, bias_.y);
+    if constexpr (kCase == OutputCase::kGeneral) {
+      if (token >= tokens_) return;
+      const int64_t index = first_ + int64_t{token} * params_.n;
+      Store(index, first);
+      if (has_second_) Store(index + 1, second);
+    } else {
+      uint16_t* const lane_first = static_cast<uint16_t*>(params_.y) + first_;
+      StoreIf(token < tokens_, lane_first + static_cast<uint32_t>(token * params_.n),
+              kCase == OutputCase::kBf16 ? PackBf16x2(first, second) : PackF16x2(first, second));
+    }
   }
-}
 
-// A lane's four sums of one matrix instruction: two columns of tokens `token` and `token + 1`.
-template <bool kPlain>
-BLOCKGEMM_DEVICE void FinishQuad(const FinishParams& params, const ColumnPair& columns,
-                                 const TokenTile& tile, int token, float2 row_multipliers,
-                                 const float4& sums) {
-  const int row = tile.first_row + token;
-  const int tokens = columns.first < params.n ? tile.tokens : 0;
-  if (token < tokens) FinishPair<kPlain>(params, columns, row, row_multipliers.x, sums.x, sums.z);
-  if (token + 1 < tokens) {
-    FinishPair<kPlain>(params, columns, row + 1, row_multipliers.y, sums.y, sums.w);
+  BLOCKGEMM_DEVICE void Store(int64_t index, float value) const {
+    if (params_.c != nullptr) {
+      value = fmaf(params_.beta, LoadFloat(params_.c_type, params_.c, index), value);
+    }
+    if (params_.y_type == DType::kF32) {
+      static_cast<float*>(params_.y)[index] = value;
+    } else {
+      static_cast<uint16_t*>(params_.y)[index] =
+          params_.y_type == DType::kBf16 ? PackBf16x2(value, 0.0F) : PackF16x2(value, 0.0F);
+    }
+  }
+
+  const FinishParams& params_;
+  float2 multipliers_;
+  float2 bias_;
+  int tokens_;  // Counted from this lane's first.
+  bool has_second_;
+  int64_t first_;
+};
+
+// Calls `body` with the Finisher that suits the output. Without kGeneral, it must not be that case.
+template <bool kGeneral = true, typename Body>
+BLOCKGEMM_DEVICE void WithFinisher(const FinishParams& params, const TokenTile& tile,
+                                   const ColumnPair& columns, float gain, Body body) {
+  if (params.output_case == OutputCase::kBf16) {
+    body(Finisher<OutputCase::kBf16>(params, tile, columns, gain));
+  } else if (!kGeneral || params.output_case == OutputCase::kF16) {
+    body(Finisher<OutputCase::kF16>(params, tile, columns, gain));
+  } else if constexpr (kGeneral) {
+    body(Finisher<OutputCase::kGeneral>(params, tile, columns, gain));
   }
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdlib>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
@@ -16,10 +15,12 @@
 namespace blockgemm::gpu {
 namespace {
 
-int Knob(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}  // KNOB
+// What memory delivers before multiply has asked for anything.
+constexpr int kPrefetchBytes = 4000 << 10;
+// What one multiprocessor reads while prepare runs.
+constexpr int kEarlyBytes = 64 << 10;
+// How much of X stays in L2 while the weights stream past.
+constexpr int kBandBytes = 16384 << 10;
 
 bool IsAligned(const void* pointer, uintptr_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
@@ -60,26 +61,33 @@ const T* PartOf(const PackedWeight& weight, int64_t offset) {
   return reinterpret_cast<const T*>(static_cast<const uint8_t*>(weight.data()) + offset);
 }
 
-// Everything but the groups and the workspace.
+// Everything but the groups, the workspace and the launch's shape.
 PrepareParams DescribeInput(const PackedWeight& weight, const GemmOptions& options,
                             const Rows& rows) {
   const int64_t k = weight.spec().shape.k;
   const GlobalScales& given = options.activation.input_scale;
+  const Recipe& recipe = options.activation.recipe;
+  const bool vectors = !options.x_quantized && SizeOf(options.x_type) == 2 && k % kChunkK == 0 &&
+                       IsAligned(rows.x, 16);
+  const InputCase own_case =
+      recipe.quantizes ? static_cast<InputCase>(recipe.format) : InputCase::kUnquantized;
+  const bool usual =
+      vectors && options.x_type == DType::kBf16 && Assume(own_case, recipe) == recipe;
   return {.x = static_cast<const uint8_t*>(rows.x),
-          .x_scales = static_cast<const uint8_t*>(rows.x_scales),
           .m = static_cast<int>(rows.m),
           .k = static_cast<int>(k),
           .k_tiles = static_cast<int>(CeilDiv<int64_t>(k, kTileK)),
+          .input_case = usual ? own_case : InputCase::kGeneral,
           .type = options.x_type,
           .quantized = options.x_quantized,
-          .vectors = !options.x_quantized && SizeOf(options.x_type) == 2 && k % kChunkK == 0 &&
-                     IsAligned(rows.x, 16),
-          .recipe = options.activation.recipe,
+          .vectors = vectors,
+          .recipe = recipe,
           .given_kind = given.kind,
           .given_scale = given.values.empty() ? 1.0F : given.values[0],
           .given_scales = given.values.size() > 1
                               ? PartOf<float>(weight, PackedOffsets(weight.spec()).input_scales)
-                              : nullptr};
+                              : nullptr,
+          .x_scales = static_cast<const uint8_t*>(rows.x_scales)};
 }
 
 FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& options,
@@ -88,6 +96,10 @@ FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& optio
   const PackedOffsets offsets(spec);
   const float* own_bias = spec.bias.empty() ? nullptr : PartOf<float>(weight, offsets.bias);
   const void* c = options.beta == 0.0F ? nullptr : rows.c;
+  const bool plain =
+      c == nullptr && SizeOf(options.y_type) == 2 && spec.shape.n % 2 == 0 && IsAligned(rows.y, 4);
+  const OutputCase plain_case =
+      options.y_type == DType::kBf16 ? OutputCase::kBf16 : OutputCase::kF16;
   return {.column_multipliers = PartOf<float>(weight, offsets.multipliers),
           .bias = options.bias != nullptr ? options.bias : own_bias,
           .c = c,
@@ -97,28 +109,41 @@ FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& optio
           .beta = options.beta,
           .c_type = options.c_type,
           .y_type = options.y_type,
-          .plain = c == nullptr && SizeOf(options.y_type) == 2 && spec.shape.n % 2 == 0 &&
-                   IsAligned(rows.y, 4)};
+          .output_case = plain ? plain_case : OutputCase::kGeneral};
 }
 
-// With few rows, latency counts: a thread gets one chunk, and blocks share a long row. With many,
-// bandwidth does: a thread gets as many chunks as it can hold.
+// Gives a thread as few chunks as it can without putting two blocks on a multiprocessor, which
+// would leave no room for multiply to start there.
 Launch SpreadRows(const Device& device, PrepareParams& params) {
-  const int warp_turns = CeilDiv(params.k_tiles * kTileK, kLanes * kChunkK);
-  const bool few = int64_t{params.m} * warp_turns <=
-                   int64_t{device.multiprocessors} * kPrepareWarps * Knob("K_FEW", 4);
-  const auto at_most = [](int wanted, int limit) {
-    return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(wanted))), limit);
-  };
-  const int row_warps = at_most(few ? warp_turns : CeilDiv(warp_turns, kHeldChunks), kPrepareWarps);
-  params.row_warps_log2 = Log2(row_warps);
-  params.slices = few ? at_most(CeilDiv(warp_turns, row_warps), Knob("K_SLICES", kHeldChunks)) : 1;
-  return {.grid = dim3(CeilDiv(params.m, kPrepareWarps / row_warps), params.slices)};
+  const int row_turns = static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(CeilDiv(params.k_tiles * kTileK, kLanes * kChunkK))));
+  for (int turns = 1;; turns *= 2) {
+    const int row_warps = std::clamp(row_turns / turns, 1, kPrepareWarps);
+    const int blocks = CeilDiv(params.m, kPrepareWarps / row_warps);
+    const bool last = turns == kHeldChunks;
+    params.row_warps_log2 = Log2(row_warps);
+    params.slices = std::clamp(row_turns / turns / row_warps, 1, kHeldChunks);
+    const bool fits = int64_t{blocks} * params.slices <= device.multiprocessors;
+    if (last && !fits) params.slices = 1;
+    if (last || fits) return {.grid = dim3(blocks, params.slices)};
+  }
+}
+
+// The head of each block row that multiply's first wave will read.
+Prefetch FirstWeights(const Device& device, const Variant& variant, const MultiplyParams& params) {
+  const Groups& groups = params.prepare.groups;
+  if (groups.rows != nullptr) return {};
+  const int64_t wave_rows =
+      int64_t{device.multiprocessors} * variant.rows() / groups.even_tiles.value();
+  const int streams = static_cast<int>(
+      std::clamp<int64_t>(wave_rows / kBlockRows, 1, int64_t{groups.count} * params.row_blocks));
+  const int share = kPrefetchBytes / streams / 128 * 128;
+  return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes), streams};
 }
 
 absl::Status EnqueuePrepare(const Device& device, const Variant& variant, PrepareParams params,
                             void* stream) {
-  const Launch launch = SpreadRows(device, params);
+  Launch launch = SpreadRows(device, params);
   if (params.recipe.source == ScaleSource::kCall && !params.quantized) {
     BLOCKGEMM_RETURN_IF_ERROR(
         Check(cudaMemsetAsync(params.call_largest, 0, 4, static_cast<cudaStream_t>(stream)),
@@ -127,30 +152,43 @@ absl::Status EnqueuePrepare(const Device& device, const Variant& variant, Prepar
         Enqueue(MeasureCallKernel(), {.grid = launch.grid.x}, &params, stream));
   }
   if (variant.fused()) return absl::OkStatus();
-  return Enqueue(PrepareKernel(variant.form()), launch, &params, stream);
+  // Blocks without a row are there to prefetch.
+  const int askers = std::min(params.prefetch.streams, device.multiprocessors);
+  launch.grid.x = std::max<unsigned>(launch.grid.x, askers / params.slices);
+  return Enqueue(PrepareKernel(variant.form(), params.input_case), launch, &params, stream);
 }
 
 Launch ArrangePortable(const Schedule& schedule, MultiplyParams& params) {
   constexpr int kMostBlocksInY = 32768;
-  params.prepare.row_warps_log2 = Log2(std::max(kPortableWarps / schedule.tile_tokens, 1));
+  params.prepare.row_warps_log2 =
+      Log2(std::max(schedule.threads / kLanes / schedule.tile_tokens, 1));
   const int layers = CeilDiv(schedule.row_tiles, kMostBlocksInY);
-  return {.grid = dim3(params.token_tiles, CeilDiv(schedule.row_tiles, layers), layers)};
+  return {.grid = dim3(schedule.token_tiles, CeilDiv(schedule.row_tiles, layers), layers)};
+}
+
+Walk WalkOf(const Variant& variant, const Schedule& schedule) {
+  const int64_t tile_bytes =
+      int64_t{schedule.tile_tokens} * schedule.k_tiles * kTileK * SizeOf(variant.unit);
+  const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / tile_bytes, 1, schedule.token_tiles);
+  const int64_t last_band = (schedule.token_tiles - 1) / band_tiles;
+  const int row_units = CeilDiv(schedule.row_tiles, variant.paired ? 2 : 1);
+  return {.work = static_cast<int>(row_units * schedule.token_tiles),
+          .clusters = static_cast<int>(schedule.blocks / schedule.cluster),
+          .band_work = Divisor(row_units * band_tiles),
+          .band_tiles = Divisor(band_tiles),
+          .last_band_tiles = Divisor(schedule.token_tiles - last_band * band_tiles),
+          .last_band = static_cast<int>(last_band)};
 }
 
 Launch ArrangeWgmma(const Variant& variant, const Schedule& schedule, Packing packing,
                     MultiplyParams& params) {
-  const int kEarlyBytes = Knob("K_EARLY", 64)
-                          << 10;  // What a multiprocessor reads while prepare runs.
-  const int64_t kBandBytes = Knob("K_BAND", 16) << 20;  // Of X, that stay in L2.
   const int stage_bytes = kWgmmaTiles[variant.tile].consumers() * LayoutOf(packing).bytes();
-  const int64_t token_tile_bytes =
-      int64_t{schedule.tile_tokens} * schedule.k_tiles * kTileK * SizeOf(variant.unit);
-  params.stages = std::max(2, std::min(schedule.stages, Knob("K_STAGES", 16)));
+  params.stages = schedule.stages;
   params.early_stages = CeilDiv(kEarlyBytes, stage_bytes);
-  params.band_tiles =
-      static_cast<int>(std::clamp<int64_t>(kBandBytes / token_tile_bytes, 1, params.token_tiles));
+  params.walk = WalkOf(variant, schedule);
   params.cluster_log2 = Log2(schedule.cluster);
-  params.weights_read_once = Knob("K_ONCE", 1) && params.token_tiles <= params.prepare.groups.count;
+  params.weights_read_once = schedule.token_tiles <= params.prepare.groups.count;
+  params.persistent = schedule.persistent;
   params.paired = variant.paired;
   return {.grid = dim3(schedule.blocks), .cluster = schedule.cluster};
 }
@@ -194,7 +232,9 @@ absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic
   if (rows.m == 0) return absl::OkStatus();
 
   const Variant& variant = Variants()[tactic.id];
-  const Schedule schedule(device, variant, problem, even);
+  const FinishParams finish = DescribeOutput(weight, options, rows);
+  const Schedule schedule(device, variant, problem, even,
+                          finish.output_case != OutputCase::kGeneral);
   const Workspace workspace = schedule.workspace(variant, rows.m);
   if (context.workspace_bytes < workspace.bytes || !IsAligned(context.workspace, 256)) {
     return absl::InvalidArgumentError(absl::StrCat("the workspace has ", context.workspace_bytes,
@@ -210,16 +250,18 @@ absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic
   const Packing packing = PackingOf(shape.format);
   auto* const scratch = static_cast<uint8_t*>(context.workspace);
   MultiplyParams params{.prepare = DescribeInput(weight, options, rows),
-                        .finish = DescribeOutput(weight, options, rows),
+                        .finish = finish,
                         .blocks = PartOf<uint8_t>(weight, 0),
-                        .element = shape.element,
+                        .block_row_bytes = schedule.k_tiles * LayoutOf(packing).bytes(),
                         .row_blocks = static_cast<int>(CeilDiv<int64_t>(shape.n, kBlockRows)),
                         .row_tiles = schedule.row_tiles,
-                        .token_tiles = static_cast<int>(schedule.token_tiles),
-                        .k_split = variant.k_split};
+                        .k_split_log2 = Log2(variant.k_split),
+                        .element = shape.element};
   params.prepare.call_largest = reinterpret_cast<uint32_t*>(scratch);
-  params.prepare.groups = {even ? nullptr : group_rows, static_cast<int>(shape.l),
-                           static_cast<int>(rows.m / shape.l), schedule.tile_tokens};
+  params.prepare.groups = {
+      even ? nullptr : group_rows, static_cast<int>(shape.l), Divisor(CeilDiv(rows.m, shape.l)),
+      Divisor(CeilDiv(schedule.token_tiles, shape.l)), Divisor(schedule.tile_tokens)};
+  params.prepare.prefetch = FirstWeights(device, variant, params);
   params.prepare.operands = {scratch + workspace.values,
                              LayoutOf(packing).float_scale
                                  ? reinterpret_cast<float*>(scratch + workspace.block_scales)
@@ -233,7 +275,8 @@ absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic
   launch.threads = schedule.threads;
   launch.shared_bytes = schedule.shared_bytes;
   launch.starts_early = !variant.fused() && device.architecture >= 90;
-  return Enqueue(MultiplyKernel(variant, packing), launch, &params, context.stream);
+  return Enqueue(MultiplyKernel(variant, packing, params.prepare.input_case), launch, &params,
+                 context.stream);
 }
 
 }  // namespace blockgemm::gpu

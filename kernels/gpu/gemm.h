@@ -22,8 +22,8 @@ struct Device {
   int64_t memory_bytes = 0;
 };
 
-// Describes GPU `ordinal` and loads every kernel onto it. NOT_FOUND if it or its driver is missing,
-// FAILED_PRECONDITION if this build has no code for it.
+// Describes GPU `ordinal`, makes it current and loads every kernel onto it. NOT_FOUND if it or its
+// driver is missing, FAILED_PRECONDITION if this build has no code for it.
 absl::StatusOr<Device> OpenDevice(int ordinal);
 
 // A weight preshuffled in device memory.

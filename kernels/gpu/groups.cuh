@@ -23,20 +23,20 @@ BLOCKGEMM_DEVICE int SumUpToLane(int value) {
   return value;
 }
 
-// The group that holds tile `index` if kByTile, else row `index`. Past the last it has no rows.
+// The group that holds tile `index` if kByTile, else row `index`. Past the last of uneven groups it
+// has no rows.
 template <bool kByTile>
 BLOCKGEMM_DEVICE Group FindGroup(const Groups& groups, int index) {
-  if (groups.count == 1) return {0, groups.even_rows, 0, 0};
-  if (groups.rows == nullptr) {
-    const int tiles = CeilDiv(groups.even_rows, groups.tile_tokens);
-    const int matrix = index / (kByTile ? tiles : groups.even_rows);
-    return {matrix, groups.even_rows, matrix * groups.even_rows, matrix * tiles};
+  if (__builtin_expect(groups.rows == nullptr, true)) {
+    const int matrix = index / (kByTile ? groups.even_tiles : groups.even_rows);
+    const int rows = groups.even_rows.value();
+    return {matrix, rows, matrix * rows, matrix * groups.even_tiles.value()};
   }
   int rows_before = 0;
   int tiles_before = 0;
   for (int first = 0; first < groups.count; first += kLanes) {
     const int rows = first + Lane() < groups.count ? groups.rows[first + Lane()] : 0;
-    const int tiles = CeilDiv(rows, groups.tile_tokens);
+    const int tiles = (rows + groups.tile_tokens.value() - 1) / groups.tile_tokens;
     const int end_row = rows_before + SumUpToLane(rows);
     const int end_tile = tiles_before + SumUpToLane(tiles);
     const int lane = FirstLaneWhere(index < (kByTile ? end_tile : end_row));
@@ -58,8 +58,9 @@ struct TokenTile {
 
 BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
   const Group group = FindGroup<true>(groups, tile);
-  const int skipped = (tile - group.first_tile) * groups.tile_tokens;
-  return {group.matrix, group.first_row + skipped, min(group.rows - skipped, groups.tile_tokens)};
+  const int skipped = (tile - group.first_tile) * groups.tile_tokens.value();
+  return {group.matrix, group.first_row + skipped,
+          min(group.rows - skipped, groups.tile_tokens.value())};
 }
 
 }  // namespace blockgemm::gpu

@@ -9,12 +9,14 @@ namespace blockgemm::gpu {
 namespace {
 
 template <Packing kPacking>
-const void* KernelOf(const Variant& variant) {
-  if (variant.family == Family::kPortable) return PortableKernel<kPacking>(variant.tile);
+const void* KernelOf(const Variant& variant, InputCase input_case) {
+  if (variant.family == Family::kPortable)
+    return PortableKernel<kPacking>(variant.tile, input_case);
   if constexpr (HasE4M3Decoder(kPacking)) {
-    if (variant.unit == Unit::kE4M3) return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile);
+    if (variant.unit == Unit::kE4M3)
+      return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile, input_case);
   }
-  return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile);
+  return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile, input_case);
 }
 
 template <size_t... kIndex>
@@ -24,9 +26,9 @@ constexpr auto LookUps(std::index_sequence<kIndex...> /*unused*/) {
 
 }  // namespace
 
-const void* MultiplyKernel(const Variant& variant, Packing packing) {
+const void* MultiplyKernel(const Variant& variant, Packing packing, InputCase input_case) {
   constexpr auto kLookUps = LookUps(std::make_index_sequence<kPackings>());
-  return kLookUps[static_cast<size_t>(packing)](variant);
+  return kLookUps[static_cast<size_t>(packing)](variant, input_case);
 }
 
 }  // namespace blockgemm::gpu

@@ -6,6 +6,6 @@
 namespace blockgemm::gpu {
 
 // For a variant that Exists.
-const void* MultiplyKernel(const Variant& variant, Packing packing);
+const void* MultiplyKernel(const Variant& variant, Packing packing, InputCase input_case);
 
 }  // namespace blockgemm::gpu

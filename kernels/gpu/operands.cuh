@@ -22,52 +22,64 @@ BLOCKGEMM_DEVICE uint32_t Bf16Word(const float (&values)[kChunkK], int i) {
   return PackBf16x2(values[i], values[i + 4]);
 }
 
+// A writer serves a thread whose first chunk is `chunk`. Its later ones lie whole tiles further on.
 class RowWriter {
  public:
-  BLOCKGEMM_DEVICE RowWriter(const Operands& operands, int k_tiles, int64_t row)
-      : values_(operands.values + row * Bf16RowPitch(k_tiles)),
-        scales_(operands.block_scales == nullptr ? nullptr
-                                                 : operands.block_scales + row * k_tiles) {}
+  static constexpr bool kRoundsToE4M3 = false;
 
-  BLOCKGEMM_DEVICE void Write(int chunk, const float (&values)[kChunkK], float scale) const {
-    const int place = (chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3);
-    reinterpret_cast<uint4*>(values_)[place] = {Bf16Word(values, 0), Bf16Word(values, 1),
-                                                Bf16Word(values, 2), Bf16Word(values, 3)};
-    if (scales_ != nullptr && (chunk & 15) == 0) scales_[chunk >> 4] = scale;
+  BLOCKGEMM_DEVICE RowWriter(const Operands& operands, int k_tiles, int64_t row, int chunk)
+      : values_(reinterpret_cast<uint4*>(operands.values + row * Bf16RowPitch(k_tiles)) +
+                ((chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3))),
+        scales_(operands.block_scales + row * k_tiles + (chunk >> 4)),
+        writes_scales_(operands.block_scales != nullptr && (chunk & 15) == 0) {}
+
+  BLOCKGEMM_DEVICE void Write(uint32_t tiles_on, const float (&values)[kChunkK],
+                              float scale) const {
+    values_[tiles_on * kTileChunks] = {Bf16Word(values, 0), Bf16Word(values, 1),
+                                       Bf16Word(values, 2), Bf16Word(values, 3)};
+    if (writes_scales_) scales_[tiles_on] = scale;
   }
 
  private:
-  uint8_t* values_;
+  uint4* values_;
   float* scales_;
+  bool writes_scales_;
 };
 
 template <Unit kUnit>
 class TileWriter {
  public:
-  BLOCKGEMM_DEVICE TileWriter(const Operands& operands, int k_tiles, int tile_tokens, int64_t tile,
-                              int token)
-      : tile_tokens_(tile_tokens), swizzle_(token & 7) {
-    const int64_t first = tile * k_tiles * tile_tokens;
-    values_ = operands.values + (first * SizeOf(kUnit) + token) * 128;
-    scales_ = operands.block_scales == nullptr ? nullptr : operands.block_scales + first + token;
+  static constexpr bool kRoundsToE4M3 = kUnit == Unit::kE4M3;
+
+  BLOCKGEMM_DEVICE TileWriter(const Operands& operands, int k_tiles, int tile_tokens, int tile,
+                              int token, int chunk)
+      : tile_tokens_(tile_tokens),
+        first_word_(((chunk & 3) ^ (token & 7)) * 4 + (chunk >> 2 & 3)),
+        writes_scales_(operands.block_scales != nullptr && (chunk & 15) == 0) {
+    const int64_t first = (int64_t{tile} * k_tiles + (chunk >> 4)) * tile_tokens;
+    values_ =
+        reinterpret_cast<uint32_t*>(operands.values) + (first * SizeOf(kUnit) + token) * kLineWords;
+    scales_ = operands.block_scales + first + token;
   }
 
-  BLOCKGEMM_DEVICE void Write(int chunk, const float (&values)[kChunkK], float scale) const {
-    const int k_tile = chunk >> 4;
+  BLOCKGEMM_DEVICE void Write(uint32_t tiles_on, const float (&values)[kChunkK],
+                              float scale) const {
 #pragma unroll
     for (int i = 0; i < 2 * SizeOf(kUnit); ++i) {
-      const int line = (k_tile * SizeOf(kUnit) + i / 2) * tile_tokens_;
-      const int unit = (i % 2 * 4 + (chunk & 3)) ^ swizzle_;
-      reinterpret_cast<uint32_t*>(values_)[(line * 8 + unit) * 4 + (chunk >> 2 & 3)] =
+      const uint32_t line = (tiles_on * SizeOf(kUnit) + i / 2) * tile_tokens_;
+      values_[line * kLineWords + (first_word_ ^ i % 2 * 16)] =
           kUnit == Unit::kBf16 ? Bf16Word(values, i) : PackE4M3x4(values + i % 2 * 4);
     }
-    if (scales_ != nullptr && (chunk & 15) == 0) scales_[k_tile * tile_tokens_] = scale;
+    if (writes_scales_) scales_[tiles_on * tile_tokens_] = scale;
   }
 
  private:
-  int tile_tokens_;
-  int swizzle_;
-  uint8_t* values_;
+  static constexpr int kLineWords = 32;
+
+  uint32_t tile_tokens_;
+  uint32_t first_word_;
+  bool writes_scales_;
+  uint32_t* values_;
   float* scales_;
 };
 

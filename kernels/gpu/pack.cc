@@ -5,7 +5,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/formats/codec.h"
-#include "kernels/formats/recipe.h"
+#include "kernels/segments.h"
 
 namespace blockgemm::gpu {
 namespace {
@@ -51,14 +51,6 @@ void StoreWithoutSubnormals(PaddedRow& row) {
       row.scales[i] = static_cast<uint8_t>((BitsOf(scale) >> 20) - ((127 - kNvfp4ScaleBias) << 3));
     }
   }
-}
-
-float GlobalMultiplier(const WeightSpec& spec, int64_t matrix, int64_t row) {
-  if (spec.global_scales.values.empty()) return 1.0F;
-  size_t segment = 0;
-  while (row >= spec.segment_rows[segment]) row -= spec.segment_rows[segment++];
-  const float scale = spec.global_scales.values[matrix * spec.segment_rows.size() + segment];
-  return GivenScale(scale, spec.global_scales.kind).decode;
 }
 
 // Deals row `index` of a block row out to the four lanes that own it, in each of its blocks.
@@ -115,7 +107,7 @@ void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed
                 std::vector<uint8_t>(k_tiles * 4 * layout.row_scales)};
   for (int64_t r = 0; r < slab.rows; ++r) {
     std::copy_n(slab.codes.data() + r * code_bytes, code_bytes, row.codes.data());
-    float multiplier = GlobalMultiplier(spec, slab.matrix, slab.first_row + r);
+    auto multiplier = static_cast<float>(GlobalMultiplier(spec, slab.matrix, slab.first_row + r));
     if (layout.row_scales > 0) {
       std::copy_n(slab.scales.data() + r * scale_count, scale_count, row.scales.data());
     }

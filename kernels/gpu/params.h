@@ -1,9 +1,10 @@
-// What the host hands to the kernels.
+// What the host hands to the kernels. Whatever it can work out for them, it does.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/formats/types.h"
+#include "kernels/gpu/divisor.h"
 
 namespace blockgemm::gpu {
 
@@ -11,8 +12,9 @@ namespace blockgemm::gpu {
 struct Groups {
   const int32_t* rows;  // [count]; null when each matrix has `even_rows`.
   int count;
-  int even_rows;
-  int tile_tokens;
+  Divisor even_rows;
+  Divisor even_tiles;
+  Divisor tile_tokens;
 };
 
 // How prepare lays X out. operands.cuh draws each.
@@ -24,12 +26,39 @@ struct Operands {
   float* multipliers;   // [m]; NaN for a row that is not finite.
 };
 
+// What prepare is compiled for. Aligned bf16 rows have code of their own for each format's usual
+// recipe, with half the instructions; one general version serves every other input. A Format
+// converts by value.
+enum class InputCase : uint8_t { kUnquantized = kFormatCount, kGeneral };
+inline constexpr int kInputCases = kFormatCount + 2;
+
+// `recipe` with the fields that a case fixes set to their values.
+BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recipe) {
+  if (input_case == InputCase::kGeneral) return recipe;
+  if (input_case == InputCase::kUnquantized) return {};
+  recipe.quantizes = true;
+  recipe.format = static_cast<Format>(input_case);
+  recipe.element = InfoOf(recipe.format).element;
+  recipe.rule = recipe.format == Format::kMxfp8 ? MxRule::kRceil : MxRule::kEven;
+  return recipe;
+}
+
+// The first bytes of the first streams of weights, which prepare asks L2 to fetch meanwhile.
+struct Prefetch {
+  const uint8_t* first;
+  int stride;
+  int bytes;
+  int streams;
+};
+
 struct PrepareParams {
   const uint8_t* x;
-  const uint8_t* x_scales;
   int m;
   int k;
   int k_tiles;
+  int row_warps_log2;  // Warps that share a row.
+  int slices;          // Blocks that share a row: 1, 2 or 4.
+  InputCase input_case;
   DType type;
   bool quantized;
   bool vectors;  // X is 16-bit, and every row is whole, aligned 16-byte vectors.
@@ -37,12 +66,15 @@ struct PrepareParams {
   ScaleKind given_kind;
   float given_scale;
   const float* given_scales;  // One per matrix, in place of given_scale.
-  uint32_t* call_largest;     // Bits of the largest magnitude in the call's finite rows.
+  const uint8_t* x_scales;
+  uint32_t* call_largest;  // Bits of the largest magnitude in the call's finite rows.
   Groups groups;
   Operands operands;
-  int row_warps_log2;  // Warps that share a row.
-  int slices;          // Blocks that share a row: 1, 2 or 4.
+  Prefetch prefetch;
 };
+
+// kBf16 and kF16 have no C, and take two columns of Y in one aligned word.
+enum class OutputCase : uint8_t { kBf16, kF16, kGeneral };
 
 struct FinishParams {
   const float* column_multipliers;  // [l, n]
@@ -54,25 +86,37 @@ struct FinishParams {
   float beta;
   DType c_type;
   DType y_type;
-  bool plain;  // No C, and Y takes two 16-bit columns in one aligned word.
+  OutputCase output_case;
+};
+
+// The order of the wgmma kernel's work: down N within a band of token tiles, band after band. The
+// blocks that run together then share their weights and their X in L2.
+struct Walk {
+  int work;      // Output tiles, or pairs of them.
+  int clusters;  // They take the pieces of work in turn.
+  Divisor band_work;
+  Divisor band_tiles;
+  Divisor last_band_tiles;
+  int last_band;
 };
 
 struct MultiplyParams {
   PrepareParams prepare;
   FinishParams finish;
   const uint8_t* blocks;
-  Element element;
+  int block_row_bytes;
   int row_blocks;  // Per matrix.
   int row_tiles;
-  int token_tiles;  // An upper bound when groups.rows is set.
-  int k_split;      // Warps of a portable block, or wgmma blocks of a cluster, that share K.
+  int k_split_log2;  // Warps of a portable block, or wgmma blocks of a cluster, that share K.
+  Element element;
   // For wgmma alone:
+  bool weights_read_once;
+  bool persistent;  // A block takes many tiles, and finishes each from its registers.
+  bool paired;      // Two blocks with adjacent rows load X once for both.
+  int cluster_log2;
   int stages;
   int early_stages;  // Stages of weights that are requested before X is ready.
-  int band_tiles;    // Token tiles that are visited together.
-  int cluster_log2;
-  bool weights_read_once;
-  bool paired;  // Two blocks with adjacent rows load X once for both.
+  Walk walk;
 };
 
 }  // namespace blockgemm::gpu

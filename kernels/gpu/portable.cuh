@@ -3,7 +3,7 @@
 // Weights are the 16-row operand of the instruction and tokens the 8-wide one, so a small M wastes
 // little. A warp loads its fragments straight from global memory into registers, a few tiles ahead;
 // no two warps need the same weights, so shared memory would only add a hop. X comes through L1.
-// The block's warps stand side by side along N and split K, part p taking every k_split-th tile.
+// The block's warps stand side by side along N and split K, part p taking every parts-th tile.
 //
 // Fused, the block first prepares its own tokens into shared memory. Every block repeats that work,
 // which for a few short rows is cheaper than a second launch.
@@ -25,17 +25,18 @@ class PortableWarp {
   static constexpr int kWarpTileRows = kTile.warp_rows();
 
  public:
+  // Starts the first loads. Those past the end of K repeat the last tile, which spares branches.
   BLOCKGEMM_DEVICE PortableWarp(const MultiplyParams& params, const TokenTile& tile, int row_tile)
-      : params_(params), tile_(tile), warp_(Warp()), part_(warp_ & (params.k_split - 1)) {
-    const int first_row =
-        ((row_tile * kPortableWarps + warp_) >> (__ffs(params.k_split) - 1)) * kWarpTileRows;
+      : params_(params), tile_(tile), part_(Warp() & (parts() - 1)) {
+    const uint32_t first_row =
+        ((row_tile * kTile.warps + threadIdx.x / kLanes) >> params.k_split_log2) * kWarpTileRows;
     // A warp past the last row works on the last block, and stores nothing.
     const int row_block = min(first_row / kBlockRows, params.row_blocks - 1);
-    blocks_ = params.blocks + (int64_t{tile.matrix} * params.row_blocks + row_block) * k_tiles() *
-                                  Weights::kBlockBytes;
+    blocks_ = params.blocks +
+              int64_t{tile.matrix * params.row_blocks + row_block} * params.block_row_bytes;
     warp_in_block_ = first_row % kBlockRows / kWarpRows;
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) Request(i, part_ + i * params.k_split);
+    for (int i = 0; i < kAhead; ++i) Request(i, min(part_ + i * parts(), k_tiles() - 1));
 #pragma unroll
     for (int r = 0; r < kTile.warp_tiles; ++r)
       LoadColumns(r, first_row + r * kWarpRows + Lane() / 4 * 2);
@@ -45,71 +46,64 @@ class PortableWarp {
   BLOCKGEMM_DEVICE void Multiply(const Operands& operands) {
 #pragma unroll
     for (int octet = 0; octet < kTile.octets; ++octet) {
+      const uint8_t* row = operands.values + Token(octet, Lane() / 4) * Bf16RowPitch(k_tiles());
+      x_[octet] = reinterpret_cast<const uint4*>(row) + Lane() % 4;
       row_multipliers_[octet] = {operands.multipliers[Token(octet, Lane() % 4 * 2)],
                                  operands.multipliers[Token(octet, Lane() % 4 * 2 + 1)]};
     }
-    for (int first = part_; first < k_tiles(); first += kAhead * params_.k_split) {
+#pragma unroll 1
+    for (int k_tile = part_;;) {
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const int k_tile = first + i * params_.k_split;
-        if (k_tile >= k_tiles()) break;
-        MultiplyTile(ahead_[i], operands, k_tile);
-        Request(i, k_tile + kAhead * params_.k_split);
+      for (int i = 0; i < kAhead; ++i, k_tile += parts()) {
+        if (k_tile >= k_tiles()) return;
+        MultiplyTile(ahead_[i], operands.block_scales, k_tile);
+        if (const int later = k_tile + kAhead * parts(); later < k_tiles()) Request(i, later);
       }
     }
   }
 
+  // The parts take the octets of tokens in turn, each adding up its own from all parts.
   BLOCKGEMM_DEVICE void Finish(float4* partial_sums) const {
-    constexpr int kQuads = kTile.warp_tiles * kTile.octets;
-    const auto place = [&](int warp, int quad) { return (warp * kQuads + quad) * kLanes + Lane(); };
-    const bool split = params_.k_split > 1;
-    if (split) {
+    constexpr int kWarpSums = kTile.warp_tiles * kTile.octets * kLanes;
+    float4* const own = partial_sums + threadIdx.x / kLanes * kWarpSums + Lane();
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) partial_sums[place(warp_, quad)] = Quad(quad);
-      __syncthreads();
+    for (int quad = 0; quad < kTile.warp_tiles * kTile.octets; ++quad) {
+      const float(&sums)[4] = sums_[quad / kTile.octets][quad % kTile.octets];
+      own[quad * kLanes] = {sums[0], sums[1], sums[2], sums[3]};
     }
+    __syncthreads();
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      if ((quad & (params_.k_split - 1)) != part_) continue;
-      const float4 sums = !split ? Quad(quad) : SumParts(params_.k_split, [&](int part) {
-        return partial_sums[place(warp_ - part_ + part, quad)];
-      });
-      const int octet = quad % kTile.octets;
-      const int token = octet * 8 + Lane() % 4 * 2;
-      ColumnPair columns = columns_[quad / kTile.octets];
-      const float gain = params_.finish.alpha * Decoder<kPacking>::kBf16Gain;
-      columns.multipliers = {columns.multipliers.x * gain, columns.multipliers.y * gain};
-      if (params_.finish.plain) {
-        FinishQuad<true>(params_.finish, columns, tile_, token, row_multipliers_[octet], sums);
-      } else {
-        FinishQuad<false>(params_.finish, columns, tile_, token, row_multipliers_[octet], sums);
-      }
+    for (int r = 0; r < kTile.warp_tiles; ++r) {
+      WithFinisher(
+          params_.finish, tile_, columns_[r], Decoder<kPacking>::kBf16Gain, [&](auto finisher) {
+#pragma unroll
+            for (int octet = 0; octet < kTile.octets; ++octet) {
+              if ((octet & (parts() - 1)) != part_) continue;
+              const float4* first = own + (r * kTile.octets + octet) * kLanes - part_ * kWarpSums;
+              finisher.Octet(octet, row_multipliers_[octet], SumParts(first, kWarpSums, parts()));
+            }
+          });
     }
   }
 
  private:
   using Weights = Fragment<kPacking>;
   using Sums = float[kTile.warp_tiles][kTile.octets][4];
-  // Eight 16-byte loads in flight for each lane.
-  static constexpr int kAhead = 8 / (Weights::kPieces * kTile.warp_tiles);
+  static constexpr int kAhead = CeilDiv(kTile.loads_ahead, Weights::kPieces* kTile.warp_tiles);
 
   BLOCKGEMM_DEVICE int k_tiles() const { return params_.prepare.k_tiles; }
+  BLOCKGEMM_DEVICE int parts() const { return 1 << params_.k_split_log2; }
 
   // Lanes without a token of their own repeat the last one.
   BLOCKGEMM_DEVICE int Token(int octet, int index) const {
     return min(octet * 8 + index, tile_.tokens - 1);
   }
 
-  BLOCKGEMM_DEVICE float4 Quad(int quad) const {
-    const float(&sums)[4] = sums_[quad / kTile.octets][quad % kTile.octets];
-    return {sums[0], sums[1], sums[2], sums[3]};
-  }
-
   BLOCKGEMM_DEVICE void Request(int slot, int k_tile) {
-    if (k_tile >= k_tiles()) return;
 #pragma unroll
     for (int r = 0; r < kTile.warp_tiles; ++r) {
-      ahead_[slot][r].Read(blocks_ + k_tile * Weights::kBlockBytes, warp_in_block_ + r,
+      ahead_[slot][r].Read(blocks_ + static_cast<uint32_t>(k_tile * Weights::kBlockBytes),
+                           Weights::PlaceIn(warp_in_block_ + r),
                            [](const uint8_t* address) { return LoadStreaming(address); });
     }
   }
@@ -125,19 +119,18 @@ class PortableWarp {
   }
 
   BLOCKGEMM_DEVICE void MultiplyTile(const Weights (&weights)[kTile.warp_tiles],
-                                     const Operands& operands, int k_tile) {
+                                     const float* x_scales, int k_tile) {
     if constexpr (!Weights::kFloatScale) {
-      Accumulate(weights, operands, k_tile, sums_);
+      Accumulate(weights, k_tile, sums_);
     } else {
       Sums unscaled = {};
-      Accumulate(weights, operands, k_tile, unscaled);
+      Accumulate(weights, k_tile, unscaled);
 #pragma unroll
       for (int octet = 0; octet < kTile.octets; ++octet) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int token = Token(octet, Lane() % 4 * 2 + i % 2);
-          const float scale =
-              operands.block_scales[token * k_tiles() + k_tile] * weights[0].FloatScale();
+          const float scale = x_scales[token * k_tiles() + k_tile] * weights[0].FloatScale();
 #pragma unroll
           for (int r = 0; r < kTile.warp_tiles; ++r) {
             sums_[r][octet][i] = fmaf(unscaled[r][octet][i], scale, sums_[r][octet][i]);
@@ -147,17 +140,15 @@ class PortableWarp {
     }
   }
 
-  BLOCKGEMM_DEVICE void Accumulate(const Weights (&weights)[kTile.warp_tiles],
-                                   const Operands& operands, int k_tile, Sums& sums) const {
+  BLOCKGEMM_DEVICE void Accumulate(const Weights (&weights)[kTile.warp_tiles], int k_tile,
+                                   Sums& sums) const {
     const Decoder<kPacking> decoder{params_.element};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       uint4 x[kTile.octets];
 #pragma unroll
-      for (int octet = 0; octet < kTile.octets; ++octet) {
-        const uint8_t* row = operands.values + Token(octet, Lane() / 4) * Bf16RowPitch(k_tiles());
-        x[octet] = reinterpret_cast<const uint4*>(row)[k_tile * kTileChunks + j * 4 + Lane() % 4];
-      }
+      for (int octet = 0; octet < kTile.octets; ++octet)
+        x[octet] = (x_[octet] + k_tile * kTileChunks)[j * 4];
 #pragma unroll
       for (int r = 0; r < kTile.warp_tiles; ++r) {
 #pragma unroll
@@ -177,66 +168,101 @@ class PortableWarp {
 
   const MultiplyParams& params_;
   TokenTile tile_;
-  int warp_;
   int part_;
   int warp_in_block_;
   const uint8_t* blocks_;
+  const uint4* x_[kTile.octets];
   Weights ahead_[kAhead][kTile.warp_tiles];
   ColumnPair columns_[kTile.warp_tiles];
   float2 row_multipliers_[kTile.octets];
   Sums sums_ = {};
 };
 
-template <bool kFloatScale>
-BLOCKGEMM_DEVICE Operands PrepareInShared(const PrepareParams& params, const TokenTile& tile,
-                                          uint8_t* shared) {
-  __shared__ uint32_t warp_maxima[kPortableWarps];
-  __shared__ float multipliers[kPortableWarps];
-  uint8_t* const scales = shared + params.groups.tile_tokens * Bf16RowPitch(params.k_tiles);
-  const Operands operands{shared, kFloatScale ? reinterpret_cast<float*>(scales) : nullptr,
-                          multipliers};
-  const Team team(params.row_warps_log2);
+// X is requested before the weights: loads return in order, and it is the one that is needed first.
+template <Packing kPacking, int kTileIndex, InputCase kCase>
+BLOCKGEMM_DEVICE void RunFused(const MultiplyParams& params, const TokenTile& tile, int row_tile,
+                               uint8_t* shared) {
+  constexpr PortableTile kTile = kPortableTiles[kTileIndex];
+  __shared__ uint32_t warp_maxima[kTile.warps];
+  __shared__ float multipliers[kTile.warps];
+  const PrepareParams& prepare = params.prepare;
+  uint8_t* const values = shared + kTile.partial_sum_bytes();
+  uint8_t* const scales =
+      values + prepare.groups.tile_tokens.value() * Bf16RowPitch(prepare.k_tiles);
+  const Operands operands{
+      values, Fragment<kPacking>::kFloatScale ? reinterpret_cast<float*>(scales) : nullptr,
+      multipliers};
+  const Team team{prepare.row_warps_log2};
   const int token = team.index();
-  const RowJob job{tile.first_row + token, tile.matrix, token < tile.tokens, 0, 1,
-                   multipliers + token};
-  PrepareRow(params, team, job, RowWriter(operands, params.k_tiles, token), warp_maxima);
-  __syncthreads();
-  return operands;
+  const auto finish_preparing = [&](auto preparer) {
+    const RowWriter writer(operands, prepare.k_tiles, token, team.rank());
+    const uint32_t largest = preparer.Largest(warp_maxima);
+    preparer.Write(largest, tile.matrix, writer, multipliers + token);
+  };
+  const auto multiply = [&](PortableWarp<kPacking, kTileIndex>& warp) {
+    __syncthreads();
+    warp.Multiply(operands);
+    warp.Finish(reinterpret_cast<float4*>(shared));
+  };
+  if constexpr (kCase == InputCase::kGeneral) {
+    PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
+    WithPreparer<kCase, kTile.held_chunks>(prepare, tile.first_row + token, token < tile.tokens,
+                                           finish_preparing);
+    multiply(warp);
+  } else {
+    WithPreparer<kCase, kTile.held_chunks>(
+        prepare, tile.first_row + token, token < tile.tokens, [&](auto preparer) {
+          PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
+          finish_preparing(preparer);
+          multiply(warp);
+        });
+  }
 }
 
 // The grid is [token tile, row tile], tokens fastest, so that blocks that share weights run
 // together.
-template <Packing kPacking, int kTileIndex>
-__global__ void __launch_bounds__(kPortableWarps* kLanes,
-                                  kPortableTiles[kTileIndex].octets > 2 ? 1 : 2)
+template <Packing kPacking, int kTileIndex, int kCaseIndex>
+__global__ void __launch_bounds__(kPortableTiles[kTileIndex].warps* kLanes,
+                                  kPortableTiles[kTileIndex].blocks_per_multiprocessor())
     Portable(const __grid_constant__ MultiplyParams params) {
   extern __shared__ __align__(16) uint8_t portable_shared[];
-  constexpr PortableTile kTile = kPortableTiles[kTileIndex];
   const PrepareParams& prepare = params.prepare;
   const TokenTile tile = FindTokenTile(prepare.groups, blockIdx.x);
   const int row_tile = blockIdx.z * gridDim.y + blockIdx.y;
   if (tile.tokens <= 0 || row_tile >= params.row_tiles) return;
 
-  PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
-  if constexpr (kTile.fused) {
-    warp.Multiply(PrepareInShared<Fragment<kPacking>::kFloatScale>(
-        prepare, tile, portable_shared + kTile.partial_sum_bytes()));
+  if constexpr (kPortableTiles[kTileIndex].fused()) {
+    RunFused<kPacking, kTileIndex, InputCase{kCaseIndex}>(params, tile, row_tile, portable_shared);
   } else {
-    WaitForPreviousKernel();
+    PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
     const int64_t first = tile.first_row;
-    warp.Multiply({prepare.operands.values + first * Bf16RowPitch(prepare.k_tiles),
-                   prepare.operands.block_scales + first * prepare.k_tiles,
-                   prepare.operands.multipliers + first});
+    const Operands operands{prepare.operands.values + first * Bf16RowPitch(prepare.k_tiles),
+                            prepare.operands.block_scales + first * prepare.k_tiles,
+                            prepare.operands.multipliers + first};
+    WaitForPreviousKernel();
+    warp.Multiply(operands);
+    warp.Finish(reinterpret_cast<float4*>(portable_shared));
   }
-  warp.Finish(reinterpret_cast<float4*>(portable_shared));
+}
+
+// A fused kernel has versions for weight-only calls and for its weights' own format of Q.
+template <Packing kPacking, int kTileIndex, int kCaseIndex>
+const void* PortableKernelFor() {
+  constexpr bool kOwn =
+      kCaseIndex < kFormatCount ? PackingOf(static_cast<Format>(kCaseIndex)) == kPacking : true;
+  constexpr int kCompiled = kPortableTiles[kTileIndex].fused() && kOwn
+                                ? kCaseIndex
+                                : static_cast<int>(InputCase::kGeneral);
+  return reinterpret_cast<const void*>(Portable<kPacking, kTileIndex, kCompiled>);
 }
 
 template <Packing kPacking>
-const void* PortableKernel(int tile) {
-  return [tile]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::array{reinterpret_cast<const void*>(Portable<kPacking, kIndex>)...}[tile];
+const void* PortableKernel(int tile, InputCase input_case) {
+  static const auto kernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{PortableKernelFor<kPacking, kIndex / kInputCases, kIndex % kInputCases>()...};
   }
-  (std::make_index_sequence<kPortableTiles.size()>());
+  (std::make_index_sequence<kPortableTiles.size() * kInputCases>());
+  return kernels[tile * kInputCases + static_cast<int>(input_case)];
 }
 
 }  // namespace blockgemm::gpu

@@ -1,3 +1,6 @@
+#include <array>
+#include <utility>
+
 #include "kernels/gpu/entry_points.h"
 #include "kernels/gpu/groups.cuh"
 #include "kernels/gpu/prepare.cuh"
@@ -11,56 +14,72 @@ BLOCKGEMM_DEVICE int RowOf(const Team& team) {
   return blockIdx.x * (kPrepareWarps >> team.warps_log2) + team.index();
 }
 
-template <OperandForm kForm>
-__global__ void __launch_bounds__(kThreads) Prepare(const __grid_constant__ PrepareParams params) {
-  __shared__ uint32_t shared[kPrepareWarps];
-  LetNextKernelStart();
-  const Team team(params.row_warps_log2);
-  const int row = RowOf(team);
-  const Group group = FindGroup<false>(params.groups, row);
-  const RowJob job{row,
-                   group.matrix,
-                   row < params.m,
-                   static_cast<int>(blockIdx.y),
-                   params.slices,
-                   params.operands.multipliers + row};
-  if constexpr (kForm == OperandForm::kBf16Rows) {
-    PrepareRow(params, team, job, RowWriter(params.operands, params.k_tiles, row), shared);
-  } else {
-    const uint32_t tokens = params.groups.tile_tokens;
-    const uint32_t token = row - group.first_row;
-    const TileWriter<kForm == OperandForm::kBf16Tiles ? Unit::kBf16 : Unit::kE4M3> writer(
-        params.operands, params.k_tiles, tokens, group.first_tile + token / tokens, token % tokens);
-    PrepareRow(params, team, job, writer, shared);
+// Memory would otherwise idle until multiply has started. Streams are dealt to the blocks first, so
+// that all multiprocessors share the work of asking.
+BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
+  const int stream = (Warp() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (stream < prefetch.streams && Lane() == 0) {
+    PrefetchToL2(prefetch.first + int64_t{stream} * prefetch.stride, prefetch.bytes);
   }
 }
 
-template <typename Reader>
-BLOCKGEMM_DEVICE uint32_t ScanWith(const PrepareParams& params, const Team& team) {
-  typename Reader::Held held[Reader::kHeld];
+template <OperandForm kForm>
+BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group, int row,
+                                int rank) {
+  if constexpr (kForm == OperandForm::kBf16Rows) {
+    return RowWriter(params.operands, params.k_tiles, row, rank);
+  } else {
+    const Divisor& tokens = params.groups.tile_tokens;
+    const int tile = (row - group.first_row) / tokens;
+    return TileWriter < kForm == OperandForm::kBf16Tiles
+               ? Unit::kBf16
+               : Unit::kE4M3 > (params.operands, params.k_tiles, tokens.value(),
+                                group.first_tile + tile,
+                                row - group.first_row - tile * tokens.value(), rank);
+  }
+}
+
+template <OperandForm kForm, int kCaseIndex>
+__global__ void __launch_bounds__(kThreads) Prepare(const __grid_constant__ PrepareParams params) {
+  __shared__ uint32_t shared[kPrepareWarps];
+  LetNextKernelStart();
+  const Team team{params.row_warps_log2};
   const int row = RowOf(team);
-  return ScanRow(Reader(params, row), team, row < params.m ? params.k_tiles * kTileChunks : 0,
-                 held);
+  WithPreparer<InputCase{kCaseIndex}>(params, row, row < params.m, [&](auto preparer) {
+    PrefetchWeights(params.prefetch);
+    const Group group = FindGroup<false>(params.groups, row);
+    const auto writer = WriterFor<kForm>(params, group, row, team.rank());
+    const uint32_t largest = preparer.Largest(shared);
+    preparer.Write(largest, group.matrix, writer, params.operands.multipliers + row, blockIdx.y,
+                   params.slices);
+  });
 }
 
 // An integer maximum is the same in any order, so the atomic keeps results repeatable.
 __global__ void __launch_bounds__(kThreads)
     MeasureCall(const __grid_constant__ PrepareParams params) {
   __shared__ uint32_t shared[kPrepareWarps];
-  const Team team(params.row_warps_log2);
-  const uint32_t largest = team.Max(
-      params.vectors ? ScanWith<VectorReader>(params, team) : ScanWith<GeneralReader>(params, team),
-      shared);
-  if (team.rank == 0 && largest < kInfinityBits) atomicMax(params.call_largest, largest);
+  const Team team{params.row_warps_log2};
+  const int row = RowOf(team);
+  WithPreparer<InputCase::kGeneral>(params, row, row < params.m, [&](auto preparer) {
+    const uint32_t largest = preparer.Largest(shared);
+    if (team.rank() == 0 && largest < kInfinityBits) atomicMax(params.call_largest, largest);
+  });
+}
+
+template <OperandForm kForm, size_t... kCase>
+auto KernelsOf(std::index_sequence<kCase...>) {
+  return std::array{reinterpret_cast<const void*>(Prepare<kForm, kCase>)...};
 }
 
 }  // namespace
 
-const void* PrepareKernel(OperandForm form) {
-  void (*kernel)(PrepareParams) = Prepare<OperandForm::kBf16Rows>;
-  if (form == OperandForm::kBf16Tiles) kernel = Prepare<OperandForm::kBf16Tiles>;
-  if (form == OperandForm::kE4M3Tiles) kernel = Prepare<OperandForm::kE4M3Tiles>;
-  return reinterpret_cast<const void*>(kernel);
+const void* PrepareKernel(OperandForm form, InputCase input_case) {
+  constexpr auto kCases = std::make_index_sequence<kInputCases>();
+  static const std::array kernels = {KernelsOf<OperandForm::kBf16Rows>(kCases),
+                                     KernelsOf<OperandForm::kBf16Tiles>(kCases),
+                                     KernelsOf<OperandForm::kE4M3Tiles>(kCases)};
+  return kernels[static_cast<int>(form)][static_cast<int>(input_case)];
 }
 
 const void* MeasureCallKernel() { return reinterpret_cast<const void*>(MeasureCall); }

@@ -1,5 +1,5 @@
 // Prepare: one row of X becomes operands, block scales and a multiplier. The first pass finds the
-// row's largest magnitude, the second quantizes. Input type and recipe are run-time values.
+// row's largest magnitude, the second quantizes.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"
@@ -13,54 +13,21 @@ namespace blockgemm::gpu {
 // The warps of a block that share one row.
 struct Team {
   int warps_log2;
-  int first_warp;
-  int rank;  // Of this thread.
 
-  BLOCKGEMM_DEVICE explicit Team(int warps_log2)
-      : warps_log2(warps_log2),
-        first_warp(Warp() >> warps_log2 << warps_log2),
-        rank(threadIdx.x - first_warp * kLanes) {}
-
-  BLOCKGEMM_DEVICE int index() const { return first_warp >> warps_log2; }
   BLOCKGEMM_DEVICE int size() const { return kLanes << warps_log2; }
+  BLOCKGEMM_DEVICE int index() const { return threadIdx.x >> (warps_log2 + 5); }
+  BLOCKGEMM_DEVICE int rank() const { return threadIdx.x & (size() - 1); }
 
-  // Every thread of the block must call this, once.
+  // Every thread of the block must call this, once. `shared` has a word for each warp.
   BLOCKGEMM_DEVICE uint32_t Max(uint32_t value, uint32_t* shared) const {
     value = WarpMax(value);
     if (warps_log2 == 0) return value;
-    if (Lane() == 0) shared[threadIdx.x / kLanes] = value;
+    const int warp = threadIdx.x / kLanes;
+    if (Lane() == 0) shared[warp] = value;
     __syncthreads();
-    return WarpMax(shared[first_warp + (Lane() & ((1 << warps_log2) - 1))]);
+    return WarpMax(shared[warp ^ (Lane() & ((1 << warps_log2) - 1))]);
   }
 };
-
-// Reads the row from its end, so that its first chunks stay in `held` for the second pass.
-template <typename Reader>
-BLOCKGEMM_DEVICE uint32_t ScanRow(const Reader& reader, const Team& team, int chunks,
-                                  typename Reader::Held (&held)[Reader::kHeld]) {
-  const int batch = Reader::kHeld * team.size();
-  uint32_t largest = 0;
-  for (int first = (chunks - 1) & -batch; first >= 0; first -= batch) {
-#pragma unroll
-    for (int i = 0; i < Reader::kHeld; ++i)
-      held[i] = reader.Load(first + i * team.size() + team.rank);
-#pragma unroll
-    for (int i = 0; i < Reader::kHeld; ++i) largest = max(largest, reader.Largest(held[i]));
-  }
-  return largest;
-}
-
-BLOCKGEMM_DEVICE GlobalScale RowScale(const PrepareParams& params, int matrix, float largest) {
-  const Recipe& recipe = params.recipe;
-  if (recipe.source == ScaleSource::kGiven) {
-    const float given =
-        params.given_scales == nullptr ? params.given_scale : params.given_scales[matrix];
-    return GivenScale(given, params.given_kind);
-  }
-  if (params.quantized || !recipe.quantizes) return {};
-  if (recipe.source == ScaleSource::kCall) largest = FloatFromBits(*params.call_largest);
-  return MeasuredScale(recipe, largest);
-}
 
 // Unquantized and MX rows span all of float32's range. They are shifted so that their largest value
 // lands in [224, 448): sums cannot overflow, and MXFP4 blocks down to 2^-14 of it are exact in
@@ -71,7 +38,20 @@ BLOCKGEMM_DEVICE int RowShift(const Recipe& recipe, uint32_t largest_bits) {
   return min(8 - exponent, 126);
 }
 
+// As IEEE division wherever the quotient is large enough to get a code other than zero, but with
+// one reciprocal for all eight and no branches: a fused multiply-add finds the first guess's
+// residual.
+BLOCKGEMM_DEVICE void Divide(float (&values)[kChunkK], float divisor) {
+  const float reciprocal = 1.0F / divisor;
+#pragma unroll
+  for (float& value : values) {
+    const float guess = value * reciprocal;
+    value = fmaf(fmaf(-guess, divisor, value), reciprocal, guess);
+  }
+}
+
 // Replaces the values by code * block scale * gain. A block's chunks lie in adjacent lanes.
+template <bool kWriterRounds>
 BLOCKGEMM_DEVICE void Quantize(const Recipe& recipe, const GlobalScale& global, float largest,
                                float gain, Chunk& chunk) {
   const FormatInfo format = InfoOf(recipe.format);
@@ -86,76 +66,136 @@ BLOCKGEMM_DEVICE void Quantize(const Recipe& recipe, const GlobalScale& global, 
     gain *= block.decode;
   }
   if (block.divides) {
-#pragma unroll
-    for (float& value : chunk.values) value /= block.encode;
+    Divide(chunk.values, block.encode);
   } else {
 #pragma unroll
     for (float& value : chunk.values) value *= block.encode;
   }
+  if (kWriterRounds && format.scale_type != ScaleType::kE8M0) return;
   const ElementInfo grid = InfoOf(recipe.element);
 #pragma unroll
   for (float& value : chunk.values) value = RoundToGrid(value, grid) * gain;
 }
 
-struct RowJob {
-  int row;
-  int matrix;
-  bool exists;  // A team without a row still takes part in the block's barrier.
-  int slice;    // This block writes every slices-th turn of the team, starting here.
-  int slices;
-  float* multiplier;
-};
-
-template <typename Reader, typename Writer>
-BLOCKGEMM_DEVICE void PrepareRowWith(const PrepareParams& params, const Team& team,
-                                     const RowJob& job, const Writer& writer, uint32_t* shared) {
-  const Reader reader(params, job.row);
-  const int chunks = job.exists ? params.k_tiles * kTileChunks : 0;
-  typename Reader::Held held[Reader::kHeld];
-  const uint32_t largest = team.Max(ScanRow(reader, team, chunks, held), shared);
-  if (!job.exists) return;
-
-  const bool has_codes = Reader::kReadsCodes && params.quantized;
-  const GlobalScale global = RowScale(params, job.matrix, FloatFromBits(largest));
-  const int shift = RowShift(params.recipe, largest);
-  const float gain = PowerOfTwo(shift);
-  if (team.rank == 0 && job.slice == 0) {
-    float multiplier = global.decode * PowerOfTwo(-shift);
-    if (has_codes && InfoOf(params.recipe.format).block_k == 0) {
-      multiplier *= reader.Unpack(held[0]).scale;
-    }
-    *job.multiplier = largest < kInfinityBits ? multiplier : FloatFromBits(kNanBits);
+// One thread's share of a row: chunk `rank` of each turn of its team. Constructing it starts the
+// first loads, so whatever the caller does next hides their latency.
+template <InputCase kCase, typename Reader>
+class RowPreparer {
+ public:
+  // A team without a row still takes part in the block's barrier.
+  BLOCKGEMM_DEVICE RowPreparer(const PrepareParams& params, int row, bool exists)
+      : params_(params),
+        team_{params.row_warps_log2},
+        reader_(params, row, team_.rank(), exists),
+        chunks_(exists ? params.k_tiles * kTileChunks : 0) {
+    Load(0, held_);
   }
 
-  // Not unrolled: at these durations, fetching more instructions costs more than moving registers.
-  const int first_in_warp = team.rank - Lane();
+  // As MagnitudeBits. The contract is Team::Max's.
+  BLOCKGEMM_DEVICE uint32_t Largest(uint32_t* shared) const {
+    uint32_t largest = LargestOf(held_);
 #pragma unroll 1
-  for (int turn = 0; turn * team.size() + first_in_warp < chunks; ++turn) {
-    const int index = turn * team.size() + team.rank;
-    const typename Reader::Held current = held[0];
+    for (int first = batch(); first < chunks_; first += batch()) {
+      Batch later;
+      Load(first, later);
+      largest = max(largest, LargestOf(later));
+    }
+    return team_.Max(largest, shared);
+  }
+
+  // Writes turns `slice`, `slice + slices` and so on, and the multiplier along with turn 0.
+  template <typename Writer>
+  BLOCKGEMM_DEVICE void Write(uint32_t largest, int matrix, const Writer& writer, float* multiplier,
+                              int slice = 0, int slices = 1) {
+    if (chunks_ == 0) return;
+    const Recipe recipe = Assume(kCase, params_.recipe);
+    const GlobalScale global = RowScale(recipe, matrix, FloatFromBits(largest));
+    const int shift = RowShift(recipe, largest);
+    if (team_.rank() == 0 && slice == 0) {
+      float value = global.decode * PowerOfTwo(-shift);
+      if (has_codes() && InfoOf(recipe.format).block_k == 0)
+        value *= reader_.Unpack(held_[0]).scale;
+      *multiplier = largest < kInfinityBits ? value : FloatFromBits(kNanBits);
+    }
+
+    const int left = chunks_ - team_.rank();
+#pragma unroll 1
+    for (int first = 0;;) {
 #pragma unroll
-    for (int i = 1; i < Reader::kHeld; ++i) held[i - 1] = held[i];
-    held[Reader::kHeld - 1] = reader.Load(index + Reader::kHeld * team.size());
-    if ((turn & (job.slices - 1)) != job.slice) continue;
-    Chunk chunk = reader.Unpack(current);
-    if (params.recipe.quantizes && !has_codes) {
-      Quantize(params.recipe, global, FloatFromBits(reader.Largest(current)), gain, chunk);
+      for (int i = 0; i < Reader::kHeld; ++i) {
+        const int offset = first + i * team_.size();
+        if (offset >= chunks_) return;
+        if ((offset >> (team_.warps_log2 + 5) & (slices - 1)) != slice) continue;
+        const Chunk chunk = Convert<Writer>(recipe, global, PowerOfTwo(shift), held_[i]);
+        if (offset < left) writer.Write(offset / uint32_t{kTileChunks}, chunk.values, chunk.scale);
+      }
+      first += batch();
+      if (first >= chunks_) return;
+      Load(first, held_);
+    }
+  }
+
+ private:
+  using Batch = typename Reader::Held[Reader::kHeld];
+
+  BLOCKGEMM_DEVICE int batch() const { return Reader::kHeld * team_.size(); }
+  BLOCKGEMM_DEVICE bool has_codes() const { return Reader::kReadsCodes && params_.quantized; }
+
+  BLOCKGEMM_DEVICE void Load(int first, Batch& batch) const {
+#pragma unroll
+    for (int i = 0; i < Reader::kHeld; ++i) batch[i] = reader_.Load(first + i * team_.size());
+  }
+
+  BLOCKGEMM_DEVICE uint32_t LargestOf(const Batch& batch) const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const auto& held : batch) largest = max(largest, reader_.Largest(held));
+    return largest;
+  }
+
+  BLOCKGEMM_DEVICE GlobalScale RowScale(const Recipe& recipe, int matrix, float largest) const {
+    const FormatInfo format = InfoOf(recipe.format);
+    if (!recipe.quantizes || (!format.has_global_scale && format.block_k != 0)) return {};
+    if (recipe.source == ScaleSource::kGiven) {
+      const float* scales = params_.given_scales;
+      return GivenScale(scales == nullptr ? params_.given_scale : scales[matrix],
+                        params_.given_kind);
+    }
+    if (has_codes()) return {};
+    if (recipe.source == ScaleSource::kCall) largest = FloatFromBits(*params_.call_largest);
+    return MeasuredScale(recipe, largest);
+  }
+
+  template <typename Writer>
+  BLOCKGEMM_DEVICE Chunk Convert(const Recipe& recipe, const GlobalScale& global, float gain,
+                                 const typename Reader::Held& held) const {
+    Chunk chunk = reader_.Unpack(held);
+    if (recipe.quantizes && !has_codes()) {
+      Quantize<Writer::kRoundsToE4M3>(recipe, global, FloatFromBits(reader_.Largest(held)), gain,
+                                      chunk);
     } else {
 #pragma unroll
       for (float& value : chunk.values) value *= gain;
     }
-    if (index < chunks) writer.Write(index, chunk.values, chunk.scale);
+    return chunk;
   }
-}
 
-// Every thread of the block must call this, once. `shared` has a word for each warp.
-template <typename Writer>
-BLOCKGEMM_DEVICE void PrepareRow(const PrepareParams& params, const Team& team, const RowJob& job,
-                                 const Writer& writer, uint32_t* shared) {
-  if (params.vectors) {
-    PrepareRowWith<VectorReader>(params, team, job, writer, shared);
+  const PrepareParams& params_;
+  Team team_;
+  Reader reader_;
+  int chunks_;  // With the zeros that fill the last tile of K.
+  Batch held_;
+};
+
+// Calls `body` with the RowPreparer that suits the input.
+template <InputCase kCase, int kHeld = kHeldChunks, typename Body>
+BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool exists, Body body) {
+  if constexpr (kCase != InputCase::kGeneral) {
+    body(RowPreparer<kCase, VectorReader<true, kHeld>>(params, row, exists));
+  } else if (params.vectors) {
+    body(RowPreparer<kCase, VectorReader<false, kHeld>>(params, row, exists));
   } else {
-    PrepareRowWith<GeneralReader>(params, team, job, writer, shared);
+    body(RowPreparer<kCase, GeneralReader>(params, row, exists));
   }
 }
 

@@ -1,4 +1,5 @@
-// Two ways to read a row of X in chunks of eight values. Past the row's end they read zeros.
+// Two ways to read a row of X in chunks of eight values, at offsets from a thread's first `chunk`.
+// Past the row's end, or if it does not exist, they read zeros.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"
@@ -19,29 +20,29 @@ BLOCKGEMM_DEVICE float LoadFloat(DType type, const void* array, int64_t index) {
   return type == DType::kBf16 ? DecodeBf16(bits) : WidenF16(bits);
 }
 
-// The usual case: aligned bf16 or f16, held as loaded.
+// Aligned bf16 or f16, held as loaded. kOnlyBf16 spares the test.
+template <bool kOnlyBf16, int kHeldVectors>
 class VectorReader {
  public:
   using Held = uint4;
-  static constexpr int kHeld = kHeldChunks;
+  static constexpr int kHeld = kHeldVectors;
   static constexpr bool kReadsCodes = false;
 
-  BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, int64_t row)
-      : chunks_(params.k / kChunkK),
-        vectors_(reinterpret_cast<const uint4*>(params.x) + row * chunks_),
-        is_bf16_(params.type == DType::kBf16) {}
+  BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, int row, int chunk, bool exists)
+      : left_(exists ? (params.k >> 3) - chunk : 0),
+        vectors_(reinterpret_cast<const uint4*>(params.x) + int64_t{row} * (params.k >> 3) + chunk),
+        is_bf16_(kOnlyBf16 || params.type == DType::kBf16) {}
 
-  BLOCKGEMM_DEVICE Held Load(int chunk) const {
-    return chunk < chunks_ ? vectors_[chunk] : uint4{};
+  BLOCKGEMM_DEVICE Held Load(int offset) const {
+    return offset < left_ ? vectors_[static_cast<uint32_t>(offset)] : uint4{};
   }
 
   // As MagnitudeBits.
   BLOCKGEMM_DEVICE uint32_t Largest(const Held& held) const {
-    constexpr uint32_t kMask = 0x7FFF7FFF;
-    const uint32_t pair = MaxOfHalves(MaxOfHalves(held.x & kMask, held.y & kMask),
-                                      MaxOfHalves(held.z & kMask, held.w & kMask));
-    const uint16_t bits = max(pair >> 16, pair & 0xFFFF);
-    return BitsOf(is_bf16_ ? DecodeBf16(bits) : WidenF16(bits));
+    const auto larger = LargerMagnitudes<kOnlyBf16>;
+    const uint32_t pair = larger(larger(held.x, held.y), larger(held.z, held.w));
+    const uint32_t high = larger(pair, pair << 16) & 0x7FFF0000;
+    return is_bf16_ ? high : BitsOf(WidenF16(high >> 16));
   }
 
   BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const {
@@ -49,14 +50,14 @@ class VectorReader {
     Chunk chunk{{}, 1.0F};
 #pragma unroll
     for (int i = 0; i < kChunkK; ++i) {
-      const uint16_t bits = words[i / 2] >> (i % 2 * 16);
-      chunk.values[i] = is_bf16_ ? DecodeBf16(bits) : WidenF16(bits);
+      const uint32_t high = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000;
+      chunk.values[i] = is_bf16_ ? FloatFromBits(high) : WidenF16(high >> 16);
     }
     return chunk;
   }
 
  private:
-  int chunks_;
+  int left_;
   const uint4* vectors_;
   bool is_bf16_;
 };
@@ -68,11 +69,11 @@ class GeneralReader {
   static constexpr int kHeld = 1;
   static constexpr bool kReadsCodes = true;
 
-  BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, int64_t row)
-      : params_(params), row_(row) {}
+  BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, int row, int chunk, bool exists)
+      : params_(params), row_(row), first_(exists ? chunk * kChunkK : params.k) {}
 
-  BLOCKGEMM_DEVICE Held Load(int index) const {
-    const int first = index * kChunkK;
+  BLOCKGEMM_DEVICE Held Load(int offset) const {
+    const int first = first_ + offset * kChunkK;
     if (first >= params_.k) return {{}, 1.0F};
     if (params_.quantized) return LoadCodes(first);
     Chunk chunk{{}, 1.0F};
@@ -114,6 +115,7 @@ class GeneralReader {
 
   const PrepareParams& params_;
   int64_t row_;
+  int first_;
 };
 
 }  // namespace blockgemm::gpu

@@ -11,12 +11,18 @@ namespace {
 constexpr int kHopper = 90;
 constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel declares itself.
 
+// When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
+// early, and the rest cannot use the bandwidth that they leave.
+constexpr int kBytesInFlight = 48 << 10;
+constexpr int kLeastStages = 3;
+
 void AddPortable(std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
-    for (int k_split = 1; k_split <= kPortableWarps; k_split *= 2) {
+    for (int k_split = 1; k_split <= kMostPortableParts; k_split *= 2) {
       Variant variant{"", Family::kPortable, Unit::kBf16, tile, k_split, false};
-      variant.name = absl::StrFormat("mma_%s_m%d_n%d_k%d", variant.fused() ? "fused" : "bf16",
-                                     kPortableTiles[tile].tokens(), variant.rows(), k_split);
+      variant.name = absl::StrFormat("mma_%s_m%d_n%d_k%d_w%d", variant.fused() ? "fused" : "bf16",
+                                     kPortableTiles[tile].tokens(), variant.rows(), k_split,
+                                     kPortableTiles[tile].warps);
       variants.push_back(variant);
     }
   }
@@ -33,6 +39,7 @@ void AddWgmma(Unit unit, std::vector<Variant>& variants) {
       variants.push_back(variant);
     };
     for (const int k_split : {1, 2, 4}) add(k_split, false);
+    if (kWgmmaTiles[tile].consumers() == 2 && kWgmmaTiles[tile].tokens <= 32) add(8, false);
     if (kWgmmaTiles[tile].tokens >= 32) add(1, true);
   }
 }
@@ -73,7 +80,7 @@ int64_t MostTokenTiles(int64_t m, int64_t groups, int tile_tokens) {
 
 int Variant::rows() const {
   if (family == Family::kWgmma) return kWgmmaTiles[tile].rows();
-  return kPortableWarps / k_split * kPortableTiles[tile].warp_rows();
+  return kPortableTiles[tile].warps / k_split * kPortableTiles[tile].warp_rows();
 }
 
 OperandForm Variant::form() const {
@@ -113,7 +120,8 @@ Workspace::Workspace(int64_t m, int64_t slots, int64_t k_tiles, OperandForm form
                                   ? k_tiles * kTileK
                                   : Bf16RowPitch(static_cast<int>(k_tiles)))) {}
 
-Schedule::Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even)
+Schedule::Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even,
+                   bool plain)
     : k_tiles(KTiles(problem.shape)),
       row_tiles(static_cast<int>(CeilDiv<int64_t>(problem.shape.n, variant.rows()))) {
   const int64_t group_rows = even ? CeilDiv(problem.m, problem.groups) : problem.m;
@@ -132,7 +140,7 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
 
   if (variant.family == Family::kPortable) {
     blocks = token_tiles * row_tiles;
-    threads = kPortableWarps * kLanes;
+    threads = kPortableTiles[variant.tile].warps * kLanes;
     shared_bytes = kPortableTiles[variant.tile].partial_sum_bytes() +
                    (variant.fused() ? tile_tokens * FusedTokenBytes(k_tiles) : 0);
     return;
@@ -140,7 +148,7 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
 
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   const WgmmaShared shared(tile, PackingOf(problem.shape.format), variant.unit);
-  const bool persistent = variant.parts() == 1;
+  persistent = variant.parts() == 1 && plain;
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
   const int64_t clusters =
@@ -149,9 +157,17 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   threads = tile.threads();
   const int64_t stages_needed =
       CeilDiv(k_tiles, variant.parts()) * CeilDiv(work, std::max<int64_t>(clusters, 1));
-  stages = static_cast<int>(std::clamp<int64_t>(stages_needed, 2, MostStages(device, shared)));
+  const int weight_bytes = shared.x_scales - shared.blocks;
+  const int enough = tile.tokens > 64
+                         ? kMaxStages
+                         : std::max(kLeastStages, 1 + CeilDiv(kBytesInFlight, weight_bytes));
+  stages = static_cast<int>(
+      std::clamp<int64_t>(stages_needed, 2, std::min(enough, MostStages(device, shared))));
+  // These take the stages' place once K is done.
+  const int partial_sum_bytes = tile.consumers() * kBlockRows * 4 * 8 *
+                                CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
   shared_bytes = shared.first_stage +
-                 std::max(stages * shared.stage_bytes, persistent ? 0 : shared.partial_sum_bytes);
+                 std::max(stages * shared.stage_bytes, persistent ? 0 : partial_sum_bytes);
 }
 
 Workspace Schedule::workspace(const Variant& variant, int64_t m) const {

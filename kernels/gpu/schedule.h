@@ -22,7 +22,7 @@ struct Variant {
   int k_split;  // As in MultiplyParams.
   bool paired;
 
-  bool fused() const { return family == Family::kPortable && kPortableTiles[tile].fused; }
+  bool fused() const { return family == Family::kPortable && kPortableTiles[tile].fused(); }
   // Interleaved runs of K that are summed apart and then added.
   int parts() const { return k_split * (family == Family::kWgmma ? kWgmmaTiles[tile].depth : 1); }
   int rows() const;
@@ -48,8 +48,9 @@ struct Workspace {
 };
 
 struct Schedule {
-  // `even`: each of the problem's groups has the same number of rows.
-  Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even);
+  // `even`: the groups have equal numbers of rows. `plain`: the output is not the general case.
+  Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even,
+           bool plain = true);
 
   Workspace workspace(const Variant& variant, int64_t m) const;
 
@@ -62,6 +63,7 @@ struct Schedule {
   int threads;
   int shared_bytes;
   int stages = 0;
+  bool persistent = false;
 };
 
 }  // namespace blockgemm::gpu

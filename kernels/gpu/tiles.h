@@ -14,22 +14,34 @@ inline constexpr int kHeldChunks = 4;  // Chunks that it keeps in registers betw
 
 // What one warp of the portable kernel computes.
 struct PortableTile {
-  int warp_tiles;  // Of 16 rows.
-  int octets;      // Of 8 tokens.
-  bool fused;      // The block prepares its own tokens, into shared memory.
+  int warps;        // In a block.
+  int warp_tiles;   // Of 16 rows.
+  int octets;       // Of 8 tokens.
+  int loads_ahead;  // Of 16 bytes, that each lane keeps in flight.
+  int held_chunks;  // As kHeldChunks, in a fused block: one that prepares its own tokens. Else 0.
+
+  BLOCKGEMM_HOST_DEVICE constexpr bool fused() const { return held_chunks > 0; }
 
   BLOCKGEMM_HOST_DEVICE constexpr int tokens() const { return octets * 8; }
   BLOCKGEMM_HOST_DEVICE constexpr int warp_rows() const { return warp_tiles * kWarpRows; }
-  BLOCKGEMM_HOST_DEVICE constexpr int partial_sum_bytes() const;
+  BLOCKGEMM_HOST_DEVICE constexpr int partial_sum_bytes() const {
+    return warps * warp_rows() * tokens() * 4;
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int blocks_per_multiprocessor() const {
+    return warps > 8 || octets > 2 ? 1 : 2;
+  }
 };
 
-inline constexpr int kPortableWarps = 8;
-inline constexpr std::array<PortableTile, 5> kPortableTiles = {
-    {{1, 1, true}, {1, 1, false}, {1, 2, false}, {2, 2, false}, {2, 4, false}}};
-
-BLOCKGEMM_HOST_DEVICE constexpr int PortableTile::partial_sum_bytes() const {
-  return kPortableWarps * warp_rows() * tokens() * 4;
-}
+inline constexpr int kMostPortableParts = 8;
+inline constexpr std::array<PortableTile, 7> kPortableTiles = {{
+    {8, 1, 1, 2, 1},
+    {16, 1, 1, 8, 2},
+    {16, 1, 2, 2, 2},
+    {8, 2, 1, 4, 2},
+    {8, 1, 1, 8, 0},
+    {8, 1, 2, 8, 0},
+    {8, 2, 4, 8, 0},
+}};
 
 // The spare 64 bytes put the two tokens that a quarter warp reads into different banks.
 BLOCKGEMM_HOST_DEVICE constexpr int Bf16RowPitch(int k_tiles) { return k_tiles * kTileK * 2 + 64; }
@@ -40,7 +52,7 @@ enum class Unit : uint8_t { kBf16, kE4M3 };
 BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(Unit unit) { return unit == Unit::kBf16 ? 2 : 1; }
 
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStages = 8;
 
 // What one block of the wgmma kernel computes. It has row_groups * depth consumer warpgroups.
 struct WgmmaTile {
@@ -60,10 +72,9 @@ struct WgmmaTile {
   }
 };
 
-inline constexpr std::array<WgmmaTile, 18> kWgmmaTiles = {{
-    {1, 4, 8, 1},
-    {2, 2, 8, 1},
-    {4, 1, 8, 1},
+inline constexpr std::array<WgmmaTile, 17> kWgmmaTiles = {{
+    {1, 2, 16, 1},
+    {1, 2, 32, 1},
     {1, 4, 16, 1},
     {2, 2, 16, 1},
     {4, 1, 16, 1},
@@ -78,7 +89,7 @@ inline constexpr std::array<WgmmaTile, 18> kWgmmaTiles = {{
     {2, 1, 128, 1},
     {2, 1, 192, 2},
     {2, 1, 256, 2},
-    {2, 1, 96, 1},
+    {1, 4, 64, 1},
 }};
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
@@ -93,7 +104,8 @@ constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
 //   [barriers][factors of each warpgroup, twice][stage][stage]...
 //   stage = [X, `depth` tiles][blocks, row_groups * depth][X's block scales]
 struct WgmmaShared {
-  static constexpr int kBarrierBytes = 2 * kMaxStages * 8;
+  static constexpr int kSumsBarrier = 2 * kMaxStages * 8;
+  static constexpr int kBarrierBytes = kSumsBarrier + 16;
   static constexpr int kSwizzlePeriod = 1024;  // X must start on a multiple of this.
 
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaShared(const WgmmaTile& tile, Packing packing, Unit unit)
@@ -103,8 +115,7 @@ struct WgmmaShared {
         x_scale_bytes(LayoutOf(packing).float_scale ? tile.tokens * 4 : 0),
         blocks(tile.depth * x_tile_bytes),
         x_scales(blocks + tile.consumers() * LayoutOf(packing).bytes()),
-        stage_bytes(Align(x_scales + tile.depth * x_scale_bytes)),
-        partial_sum_bytes(tile.consumers() * kBlockRows * tile.tokens * 4) {}
+        stage_bytes(Align(x_scales + tile.depth * x_scale_bytes)) {}
 
   BLOCKGEMM_HOST_DEVICE static constexpr int Align(int bytes) {
     return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod;
@@ -117,7 +128,6 @@ struct WgmmaShared {
   int blocks;    // Within a stage.
   int x_scales;  // Within a stage.
   int stage_bytes;
-  int partial_sum_bytes;  // These take the stages' place once K is done.
 };
 
 }  // namespace blockgemm::gpu

@@ -13,6 +13,6 @@ blockgemm_add_test(conformance
     conformance/vectors_test.cc
   LIBRARIES blockgemm_test_support)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+if(BLOCKGEMM_CUDA)
   add_subdirectory(gpu)
 endif()

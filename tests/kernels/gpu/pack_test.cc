@@ -1,0 +1,91 @@
+#include "kernels/gpu/pack.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "kernels/formats/codec.h"
+#include "kernels/reference/reference.h"
+#include "tests/support/operands.h"
+#include "tests/support/status.h"
+
+namespace blockgemm::test {
+namespace {
+
+// One value of a packed slab, found by the drawing in packed_layout.h and not by its functions.
+double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row, int64_t k) {
+  const bool nibbles = shape.element == Element::kE2M1;
+  const FormatInfo format = InfoOf(shape.format);
+  const bool float_scale = shape.format == Format::kFp8Block;
+  const int64_t row_scales = format.block_k == 0 || float_scale ? 0 : 32 / format.block_k;
+  const int64_t code_bytes = nibbles ? 4096 : 8192;
+  const int64_t block_bytes = code_bytes + 256 * row_scales + (float_scale ? 32 : 0);
+  const uint8_t* block = &slab.blocks[(row / 64 * ((shape.k + 127) / 128) + k / 128) * block_bytes];
+
+  const int64_t warp = row % 64 / 16;
+  const int64_t lane = row % 16 / 2 * 4 + k % 128 / 32;
+  const int64_t own = k % 32;
+  const uint8_t* codes = block + warp * code_bytes / 4 + lane * 16;
+  const int64_t unit = own % 8 / 4 * 4 + own / 8;
+  const uint8_t code = nibbles ? CodeAt(Element::kE2M1, codes + row % 2 * 512, own)
+                               : codes[unit / 2 * 512 + (unit % 2 * 2 + row % 2) * 4 + own % 4];
+
+  double scale = float_scale ? ScaleAt(ScaleType::kF32, block + code_bytes, 0) : 1;
+  if (row_scales > 0) {
+    const int byte =
+        block[code_bytes + ((warp * 32 + lane) * 2 + row % 2) * row_scales + own / format.block_k];
+    scale = row_scales == 1 ? std::ldexp(1, -byte) : std::ldexp(8 + byte % 8, byte / 8 - 12);
+  }
+  return Decode(shape.element, code) * scale *
+         (row < std::ssize(slab.multipliers) ? slab.multipliers[row] : 1);
+}
+
+bool IsWide(const TestWeight& weight) {
+  const auto source = Must(weight.Source());
+  gpu::PackedSlab packed;
+  Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
+    gpu::PackSlab(source->spec(), slab, packed);
+    return absl::OkStatus();
+  }));
+  return packed.wide_scales;
+}
+
+TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
+  Random random(1);
+  for (const WeightShape& shape : EveryKind(131, 275, 2)) {
+    for (const Values values : {Values::kNormal, Values::kFullRange, Values::kWide}) {
+      const TestWeight weight = RandomWeight(shape, values, random);
+      const auto source = Must(weight.Source());
+      const auto truth = Must(reference::Matrices::Read(*source));
+      gpu::PackedSlab packed;
+      int wrong = 0;
+      Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
+        gpu::PackSlab(source->spec(), slab, packed);
+        for (int64_t row = 0; row < CeilDiv<int64_t>(slab.rows, 64) * 64; ++row) {
+          std::vector<double> expected;
+          if (row < slab.rows) expected = truth.Row(slab.matrix, slab.first_row + row);
+          expected.resize(384);
+          for (int64_t k = 0; k < std::ssize(expected); ++k) {
+            // A global divisor is rounded once, into a multiplier.
+            wrong += !(std::abs(Unpack(shape, packed, row, k) - expected[k]) <=
+                       std::abs(expected[k]) * 0x1p-24);
+          }
+        }
+        return absl::OkStatus();
+      }));
+      EXPECT_EQ(wrong, 0) << "format " << static_cast<int>(shape.format);
+    }
+  }
+}
+
+TEST(Pack, ARowIsWideOnlyPastWhatE4M3HoldsAndZeroBlocksDoNotCount) {
+  TestWeight weight = WeightOf(ShapeOf(Format::kMxfp4, 1, 128),
+                               [](int64_t, int64_t k) { return k < 64 ? 1.0F : 0.0F; });
+  weight.scales = {130, 119, 0, 250};
+  EXPECT_FALSE(IsWide(weight));
+  weight.scales[1] = 118;
+  EXPECT_TRUE(IsWide(weight));
+}
+
+}  // namespace
+}  // namespace blockgemm::test

@@ -1,0 +1,98 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "kernels/activation.h"
+#include "kernels/gpu/divisor.h"
+#include "kernels/gpu/gemm.h"
+#include "kernels/gpu/schedule.h"
+#include "tests/support/operands.h"
+
+namespace blockgemm::test {
+namespace {
+
+gpu::Device Hopper() { return {0, "H100", 90, 132, 232448}; }
+gpu::Device Ada() { return {0, "L4", 89, 58, 101376}; }
+
+Problem ProblemFor(const WeightShape& shape, int64_t m) {
+  return {.shape = shape,
+          .m = m,
+          .groups = std::clamp<int64_t>(m, 1, shape.l),
+          .recipe = DefaultRecipe(shape.format)};
+}
+
+std::set<std::string_view> Names(const std::vector<Tactic>& tactics) {
+  std::set<std::string_view> names;
+  for (const Tactic& tactic : tactics) names.insert(tactic.name);
+  return names;
+}
+
+bool OffersFp8Units(const Problem& problem) {
+  return std::ranges::any_of(gpu::Tactics(Hopper(), problem), [](const Tactic& tactic) {
+    return tactic.accuracy == AccuracyClass::kNarrow;
+  });
+}
+
+TEST(Divisor, AgreesWithDivisionAtEveryEdge) {
+  Random random(1);
+  for (int round = 0; round < 20000; ++round) {
+    const int value = std::max(1, static_cast<int>(random.Bits() >> random.Between(33, 63)));
+    const int multiple = static_cast<int>(random.Bits() >> 33) / value * value;
+    for (const int dividend :
+         {0, value - 1, value, multiple, std::max(multiple - 1, 0), 0x7FFFFFFF}) {
+      ASSERT_EQ(dividend / gpu::Divisor(value), dividend / value) << dividend << " / " << value;
+    }
+  }
+}
+
+TEST(Plan, EveryShapeHasTheSameTacticsAtEveryMAndEachFitsItsDevice) {
+  Random random(2);
+  for (int round = 0; round < 60; ++round) {
+    const gpu::Device device = random.OneIn(3) ? Ada() : Hopper();
+    const WeightShape shape =
+        random.Pick(EveryKind(random.Pick<int64_t>({1, 65, 4096, kMaxN}),
+                              random.Pick<int64_t>({1, 129, 8192, 60000, kMaxK}),
+                              random.Pick<int64_t>({1, 3, kMaxMatrices})));
+    const std::set<std::string_view> names = Names(gpu::Tactics(device, ProblemFor(shape, 1)));
+    ASSERT_FALSE(names.empty());
+    for (const int64_t m : {0, 7, 300, 70000}) {
+      const Problem problem = ProblemFor(shape, m);
+      const std::vector<Tactic> tactics = gpu::Tactics(device, problem);
+      EXPECT_EQ(Names(tactics), names);
+      EXPECT_EQ(tactics.size(), names.size());
+      for (const Tactic& tactic : tactics) {
+        EXPECT_LE(tactic.workspace_bytes, gpu::MaxWorkspaceBytes(shape, m)) << tactic.name;
+        for (const bool plain : {false, true}) {
+          const gpu::Schedule schedule(device, gpu::Variants()[tactic.id], problem, false, plain);
+          EXPECT_LE(schedule.shared_bytes, device.shared_bytes_per_block) << tactic.name;
+        }
+      }
+    }
+  }
+}
+
+TEST(Plan, Fp8UnitsGetOnlyWhatTheyHoldExactly) {
+  const Problem usual = ProblemFor(ShapeOf(Format::kMxfp4, 4096, 4096), 64);
+  EXPECT_TRUE(OffersFp8Units(usual));
+  const auto with = [&](auto change) {
+    Problem problem = usual;
+    change(problem);
+    return OffersFp8Units(problem);
+  };
+  EXPECT_FALSE(with([](Problem& problem) { problem.wide_scales = true; }));
+  EXPECT_FALSE(with([](Problem& problem) { problem.recipe = {}; }));
+  EXPECT_FALSE(with([](Problem& problem) { problem.accumulation = Accumulation::kPrecise; }));
+  EXPECT_FALSE(OffersFp8Units(ProblemFor(ShapeOf(Format::kNvfp4, 4096, 4096), 64)));
+  EXPECT_FALSE(OffersFp8Units(ProblemFor(ShapeOf(Format::kMxfp8, 4096, 4096), 64)));
+}
+
+TEST(Plan, OtherGpusGetOnlyThePortableKernel) {
+  for (const Tactic& tactic :
+       gpu::Tactics(Ada(), ProblemFor(ShapeOf(Format::kFp8Block, 512, 512), 64))) {
+    EXPECT_TRUE(tactic.name.starts_with("mma_")) << tactic.name;
+  }
+}
+
+}  // namespace
+}  // namespace blockgemm::test
