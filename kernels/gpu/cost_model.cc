@@ -7,41 +7,47 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 1500;
-constexpr double kPrepareLaunch = 900;
-constexpr double kPreparePerByte = 0.00033;
-constexpr double kMemoryRate = 3100;
-constexpr double kL2Rate = 7000;
-constexpr double kMultiprocessorRate = 60;
+constexpr double kLaunch = 812;
+constexpr double kPrepareLaunch = 1470;
+constexpr double kPreparePerByte = 0.000414;
+constexpr double kMemoryLatency = 1020;
+constexpr double kMemoryRate = 3380;
+constexpr double kMmaMemoryRate = 2990;
+constexpr double kL2Rate = 10300;
+constexpr double kMultiprocessorRate = 78.8;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 1.2;
-constexpr double kPromotePerToken = 0.4;
-constexpr double kScalePerToken = 0.5;
-constexpr double kFold = 90;
-constexpr double kWidenFp4 = 110;
-constexpr double kWidenFp8 = 100;
-constexpr double kStageLatency = 150;
-constexpr double kLoneSlowdown = 1.3;  // Of ordinary instructions, with no other warp to fill gaps.
+constexpr double kTensorPerTokenByte = 0.893;
+constexpr double kPromotePerToken = 0.191;
+constexpr double kScalePerToken = 0.987;
+constexpr double kFold = 140;
+constexpr double kWidenFp4 = 173;
+constexpr double kWidenFp8 = 228;
+constexpr double kStageLatency = 123;
+constexpr double kChunkLatency = 69.3;
+constexpr double kScaleLatency = 60.7;
+constexpr double kLoneSlowdown =
+    0.959;  // Of ordinary instructions, with no other warp to fill gaps.
 
-constexpr double kWgmmaStart = 700;
-constexpr double kStorePerToken = 3;
-constexpr double kPartsStart = 200;
-constexpr double kPartsPerToken = 2;
-constexpr double kClusterStart = 400;
-constexpr double kClusterPerToken = 3;
-constexpr double kPairStart = 200;
+constexpr double kWgmmaStart = 163;
+constexpr double kStorePerToken = 7.12;
+constexpr double kPartsStart = 673;
+constexpr double kPartsPerToken = 2.7;
+constexpr double kClusterStart = 520;
+constexpr double kClusterPerBlock = 442;
+constexpr double kClusterPerToken = 1.78;
+constexpr double kPairStart = 985;
 
-constexpr double kMmaStart = 400;
-constexpr double kMmaWiden = 110;
-constexpr double kMmaPerToken = 4;
-constexpr double kMmaLatency = 200;
-constexpr double kMmaRate = 50;
-constexpr double kMmaPerPart = 20;
-constexpr double kFusedStart = 400;
-constexpr double kFusedPerTile = 10;
-constexpr double kFusedPerTurn = 100;
-constexpr double kFusedFp8Block = 1.2;
+constexpr double kMmaStart = 1460;
+constexpr double kMmaWiden = 150;
+constexpr double kMmaPerToken = 6.67;
+constexpr double kMmaLatency = 508;
+constexpr double kMmaMultiprocessorRate = 46.8;
+constexpr double kMmaPerPart = 48.1;
+constexpr double kFusedStart = 27.8;
+constexpr double kFusedPerTile = 2.79;
+constexpr double kFusedPerTurn = 104;
+constexpr double kFusedFp8Block = 1.17;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -78,8 +84,10 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
 
   double ends = kWgmmaStart + kStorePerToken * tile.tokens * tile.row_groups / variant.k_split;
   if (variant.parts() > 1) ends += kPartsStart + kPartsPerToken * tile.tokens * tile.consumers();
-  if (variant.k_split > 1)
-    ends += kClusterStart + kClusterPerToken * tile.tokens * tile.consumers();
+  if (variant.k_split > 1) {
+    ends += kClusterStart + kClusterPerBlock * variant.k_split +
+            kClusterPerToken * tile.tokens * tile.consumers();
+  }
   if (variant.paired) ends += kPairStart;
   const double between_tiles = schedule.persistent ? ends - kWgmmaStart : ends;
 
@@ -93,8 +101,11 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const double resident = two_fit ? 2 : 1;
   const double throughput = Overlap({tile.consumers() * tensor, tile.consumers() * ordinary,
                                      (x_bytes + weight_bytes) / kMultiprocessorRate});
-  const double latency = kStageLatency * tile.chunks + tensor + ordinary * kLoneSlowdown;
-  return {steps * TimeOfBlocks(rounds, resident, throughput, latency) +
+  const double refill = kMemoryLatency / (schedule.stages - 1);
+  const double latency = kStageLatency + kChunkLatency * tile.chunks +
+                         (layout.float_scale ? kScaleLatency : 0) + tensor +
+                         ordinary * kLoneSlowdown;
+  return {steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (std::ceil(rounds / resident) - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends};
 }
@@ -121,9 +132,10 @@ Load PortableLoad(const Device& device, const Variant& variant, const Schedule& 
   const double resident = tile.blocks_per_multiprocessor();
   const double latency = kMmaLatency * steps * tile.warp_tiles * layout.row_words / 2 /
                          std::max(tile.loads_ahead, layout.row_words / 2);
-  return {TimeOfBlocks(rounds, resident, Overlap({compute, bytes / kMmaRate}), latency) +
-              (rounds - 1) * fused + (std::ceil(rounds / resident) - 1) * ends,
-          static_cast<double>(schedule.blocks) * bytes, ends + fused};
+  return {
+      TimeOfBlocks(rounds, resident, Overlap({compute, bytes / kMmaMultiprocessorRate}), latency) +
+          (rounds - 1) * fused + (std::ceil(rounds / resident) - 1) * ends,
+      static_cast<double>(schedule.blocks) * bytes, ends + fused};
 }
 
 }  // namespace
@@ -139,9 +151,10 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
       schedule.k_tiles * LayoutOf(packing).bytes();
   const double x_bytes =
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
+  const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
   const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
   return (kLaunch + prepare + load.exposed +
-          Overlap({weight_bytes / kMemoryRate, load.l2_bytes / kL2Rate, load.busiest})) /
+          Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate, load.busiest})) /
          1000;
 }
 

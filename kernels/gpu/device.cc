@@ -62,11 +62,11 @@ absl::StatusOr<Device> OpenDevice(int ordinal) {
   int count = 0;
   if (const absl::Status status = Check(cudaGetDeviceCount(&count), "look for GPUs");
       !status.ok()) {
-    return absl::NotFoundError(status.message());
+    return absl::NotFoundError(absl::StrCat("there is no cuda:", ordinal, "; ", status.message()));
   }
   if (ordinal < 0 || ordinal >= count) {
     return absl::NotFoundError(
-        absl::StrCat("there is no GPU ", ordinal, "; this host has ", count));
+        absl::StrCat("there is no cuda:", ordinal, "; the number of GPUs is ", count));
   }
   BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), "select the device"));
   cudaDeviceProp properties{};

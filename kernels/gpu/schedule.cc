@@ -14,7 +14,7 @@ constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel d
 // When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
 // early, and the rest cannot use the bandwidth that they leave.
 constexpr int kBytesInFlight = 48 << 10;
-constexpr int kLeastStages = 3;
+constexpr int kLeastStages = 4;
 
 void AddPortable(std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
@@ -38,9 +38,14 @@ void AddWgmma(Unit unit, std::vector<Variant>& variants) {
                           k_split, paired ? "_paired" : "");
       variants.push_back(variant);
     };
-    for (const int k_split : {1, 2, 4}) add(k_split, false);
-    if (kWgmmaTiles[tile].consumers() == 2 && kWgmmaTiles[tile].tokens <= 32) add(8, false);
-    if (kWgmmaTiles[tile].tokens >= 32) add(1, true);
+    add(1, false);
+    add(2, false);
+    // Wider splits pay only while the partial sums are few, and pairs only when X is large.
+    if (kWgmmaTiles[tile].tokens <= 32) {
+      add(4, false);
+    } else {
+      add(1, true);
+    }
   }
 }
 

@@ -33,11 +33,10 @@ struct PortableTile {
 };
 
 inline constexpr int kMostPortableParts = 8;
-inline constexpr std::array<PortableTile, 7> kPortableTiles = {{
+inline constexpr std::array<PortableTile, 6> kPortableTiles = {{
     {8, 1, 1, 2, 1},
     {16, 1, 1, 8, 2},
     {16, 1, 2, 2, 2},
-    {8, 2, 1, 4, 2},
     {8, 1, 1, 8, 0},
     {8, 1, 2, 8, 0},
     {8, 2, 4, 8, 0},
@@ -72,7 +71,7 @@ struct WgmmaTile {
   }
 };
 
-inline constexpr std::array<WgmmaTile, 17> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 16> kWgmmaTiles = {{
     {1, 2, 16, 1},
     {1, 2, 32, 1},
     {1, 4, 16, 1},
@@ -83,13 +82,12 @@ inline constexpr std::array<WgmmaTile, 17> kWgmmaTiles = {{
     {4, 1, 32, 1},
     {1, 2, 64, 1},
     {2, 1, 64, 1},
-    {2, 2, 64, 1},
+    {1, 4, 64, 1},
     {4, 1, 64, 1},
     {1, 2, 128, 1},
     {2, 1, 128, 1},
     {2, 1, 192, 2},
     {2, 1, 256, 2},
-    {1, 4, 64, 1},
 }};
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
