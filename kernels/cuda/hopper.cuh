@@ -72,6 +72,10 @@ BLOCKGEMM_DEVICE void PublishBarriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+BLOCKGEMM_DEVICE void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 BLOCKGEMM_DEVICE void ArriveInClusterIf(bool condition, uint32_t mapped) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::

@@ -44,13 +44,12 @@ class MainLoop {
         warpgroup_(warpgroup),
         x_(OperandDescriptor(SharedAddress(ring_.stage()) +
                              warpgroup % kDepth * Config::kShared.x_tile_bytes)),
-        // In a pair both blocks' producers write to a stage, so one lane tells each.
-        releases_(Lane() <= int{params.paired}),
-        first_empty_(InBlock(ring_.empty(), params.paired ? Lane() % 2 : SplitRank(params))) {
+        tells_partner_(params.paired && Lane() == 0),
+        partner_empty_(InBlock(ring_.empty(), params.paired ? PairRank() ^ 1 : 0)) {
     // Pinned, or the compiler would save registers by working these out again in every stage.
     Pin(place_.codes);
     if constexpr (Weights::kRowScales > 0) Pin(place_.scales);
-    Pin(first_empty_);
+    Pin(partner_empty_);
     if (warpgroup_ == 1) PassTurn();
   }
 
@@ -164,9 +163,12 @@ class MainLoop {
     if constexpr (kTakesTurns) SignalThreads(kTurnBarrier + 1 - warpgroup_, 2 * kWarpgroup);
   }
 
+  // Every lane arrives for its own loads, the one form that racecheck can follow. In a pair the
+  // other
+  // block's producer writes X here too, which only the warp's wgmmas have read.
   BLOCKGEMM_DEVICE void Release() const {
-    __syncwarp();
-    ArriveInClusterIf(releases_, first_empty_ + ring_.index() * 8);
+    Arrive(ring_.empty());
+    ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
   }
 
   // Starts the instructions of one chunk of tokens.
@@ -256,8 +258,8 @@ class MainLoop {
   uint32_t warpgroup_;
   uint32_t x_;  // The descriptor of this warpgroup's X in stage 0.
   typename Weights::Place place_ = Weights::PlaceIn(threadIdx.x / kLanes % 4);
-  bool releases_;
-  uint32_t first_empty_;  // Stage 0's barrier, in the block that this lane tells.
+  bool tells_partner_;
+  uint32_t partner_empty_;  // Stage 0's barrier in the other block of a pair.
   float sums_[kChunks][kChunkSums];
   float fresh_[kChunkSums];  // What the units have added since the last promotion.
 };

@@ -56,7 +56,7 @@ BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visi
 }
 
 // One thread's position in the ring. A stage is full once both producers' bytes have landed, and
-// empty once every consumer warp, in a pair those of both blocks, has let go of it.
+// empty once every consumer, and in a pair each warp of the other block, has let go of it.
 template <typename Config>
 class Ring {
  public:
@@ -70,7 +70,7 @@ class Ring {
       InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
     } else {
       InitBarrier(barrier, 2);
-      InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * 4 * (paired ? 2 : 1));
+      InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * (kWarpgroup + (paired ? 4 : 0)));
     }
     PublishBarriers();
   }

@@ -15,8 +15,10 @@
 namespace blockgemm::gpu {
 namespace {
 
-// What memory delivers before multiply has asked for anything.
-constexpr int kPrefetchBytes = 4000 << 10;
+// What memory delivers before multiply is under way. A short call would only wait for so much, so
+// it gets a fraction of its weight.
+constexpr int kPrefetchBytes = 9000 << 10;
+constexpr int kPrefetchFraction = 4;
 // What one multiprocessor reads while prepare runs.
 constexpr int kEarlyBytes = 64 << 10;
 // How much of X stays in L2 while the weights stream past.
@@ -137,7 +139,10 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
       int64_t{device.multiprocessors} * variant.rows() / groups.even_tiles.value();
   const int streams = static_cast<int>(
       std::clamp<int64_t>(wave_rows / kBlockRows, 1, int64_t{groups.count} * params.row_blocks));
-  const int share = kPrefetchBytes / streams / 128 * 128;
+  const int64_t weight_bytes = int64_t{groups.count} * params.row_blocks * params.block_row_bytes;
+  const int bytes =
+      static_cast<int>(std::min<int64_t>(kPrefetchBytes, weight_bytes / kPrefetchFraction));
+  const int share = CeilDiv(bytes / streams, 128) * 128;
   return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes), streams};
 }
 

@@ -40,7 +40,8 @@ BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group,
 }
 
 template <OperandForm kForm, int kCaseIndex>
-__global__ void __launch_bounds__(kThreads) Prepare(const __grid_constant__ PrepareParams params) {
+__global__ void __launch_bounds__(kThreads, 4)
+    Prepare(const __grid_constant__ PrepareParams params) {
   __shared__ uint32_t shared[kPrepareWarps];
   LetNextKernelStart();
   const Team team{params.row_warps_log2};

@@ -14,7 +14,7 @@ constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel d
 // When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
 // early, and the rest cannot use the bandwidth that they leave.
 constexpr int kBytesInFlight = 48 << 10;
-constexpr int kLeastStages = 3;
+constexpr int kLeastStages = 4;
 
 void AddPortable(std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {

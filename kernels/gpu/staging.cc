@@ -10,9 +10,6 @@
 namespace blockgemm::gpu {
 namespace {
 
-// Every read of pinned memory crosses PCIe. Prepare reads X twice, and a fused kernel once per
-// thread block, so only a few KB cost less that way than the launch of a copy.
-constexpr int64_t kMaxInPlaceReadBytes = 4 << 10;
 // Y is written once, but in short runs, which make poor PCIe packets.
 constexpr int64_t kMaxInPlaceWriteBytes = 128 << 10;
 // Past this a copy engine's start-up no longer matters, and it leaves the multiprocessors free.
@@ -77,7 +74,7 @@ absl::StatusOr<const void*> Staging::Input(absl::Span<const InputPiece> pieces) 
   BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t offset, Reserve(bytes));
   const std::byte* pinned = InPlace(pieces);
   if (pinned == nullptr) pinned = Gather(pieces, offset);
-  if (bytes <= kMaxInPlaceReadBytes) return pinned;
+  // Even 4 KB is not read in place: a fused kernel's blocks would each fetch it over PCIe.
   BLOCKGEMM_RETURN_IF_ERROR(Copy(device_.get() + offset, pinned, bytes));
   return device_.get() + offset;
 }
