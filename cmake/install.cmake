@@ -29,7 +29,7 @@ configure_file(cmake/blockgemm-config.cmake.in blockgemm-config.cmake @ONLY)
 write_basic_package_version_file(blockgemm-config-version.cmake COMPATIBILITY SameMinorVersion)
 
 set(vocabulary
-  kernels/activation.h kernels/call.h kernels/weight.h
+  kernels/activation.h kernels/call.h kernels/ffn.h kernels/weight.h
   kernels/formats/layout.h kernels/formats/types.h)
 install_library(kernels
   HEADERS ${vocabulary} kernels/backend.h kernels/source.h kernels/tactics.h kernels/tuning.h

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "kernels/call.h"
+#include "kernels/ffn.h"
 #include "kernels/weight.h"
 
 namespace blockgemm {
@@ -33,13 +34,16 @@ class PinnedRegion {
   virtual ~PinnedRegion() = default;
 };
 
-// Run and Time take one caller at a time; all else may be called from any thread at any time.
+// Run, RunFfn and Time take one caller at a time; all else may be called from any thread at any time.
 // Arguments are trusted to be valid. UNAVAILABLE means that the device is lost.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& device() const = 0;
+
+  // Of the device's memory, by all processes.
+  virtual absl::StatusOr<int64_t> MemoryUsedBytes() const = 0;
 
   // What Load will take on the device.
   virtual int64_t WeightBytes(const WeightSpec& spec) const = 0;
@@ -58,6 +62,13 @@ class Backend {
   virtual absl::StatusOr<RunTimes> Run(const Weight& weight, const Tactic& tactic,
                                        const GemmOptions& options, absl::Span<const Rows> pieces,
                                        absl::Span<const int32_t> group_rows) = 0;
+
+  // As MaxRows and Run, for a whole layer. Rows count tokens.
+  virtual int64_t MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
+                             const FfnOptions& options) const = 0;
+  virtual absl::StatusOr<RunTimes> RunFfn(const FfnStep& gate_up, const FfnStep& down,
+                                          const FfnOptions& options,
+                                          absl::Span<const FfnRows> pieces) = 0;
 
   // Device time of one launch on made-up activations, with the weight out of cache.
   virtual absl::StatusOr<absl::Duration> Time(const Weight& weight, const Problem& problem,

@@ -56,6 +56,7 @@ struct Tactic {
   AccuracyClass accuracy = AccuracyClass::kPrecise;
   int order = 0;  // Tactics of one order sum alike: they give a row the same bits at every m.
   int64_t workspace_bytes = 0;  // For the problem that it was listed for.
+  std::string_view family;      // Tactics of one kernel, such as "wgmma". Static storage.
 };
 
 }  // namespace blockgemm

@@ -17,6 +17,7 @@
 #include "absl/types/span.h"
 #include "kernels/activation.h"
 #include "kernels/call.h"
+#include "kernels/ffn.h"
 #include "kernels/formats/layout.h"
 #include "kernels/formats/types.h"
 #include "kernels/weight.h"
@@ -129,6 +130,33 @@ struct GemmResult {
   std::shared_ptr<const void> storage;  // Keeps y alive, unless y lies in the caller's memory.
   std::string version;
   std::string tactic;
+  Timings timings;
+  int merged_calls = 0;
+};
+
+struct Routing {
+  int top_k = 0;
+  std::vector<int32_t> expert_ids;    // [m, top_k]
+  std::vector<float> expert_weights;  // [m, top_k]
+};
+
+struct FfnRequest {
+  std::string gate_up_weight;
+  std::string down_weight;
+  Tensor x;                          // [m, k]
+  std::optional<DType> output_type;  // Default: that of X.
+  std::optional<Routing> routing;    // None for a dense layer.
+  GatingOptions gating;
+  Accumulation accumulation = Accumulation::kDefault;
+  std::string gate_up_version;
+  std::string down_version;
+};
+
+struct FfnResult {
+  Tensor y;
+  std::shared_ptr<const void> storage;  // As in GemmResult.
+  std::string gate_up_version;
+  std::string down_version;
   Timings timings;
   int merged_calls = 0;
 };

@@ -88,6 +88,14 @@ class CpuBackend final : public Backend {
         preparers_(threads) {}
 
   const DeviceInfo& device() const override { return device_; }
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return absl::UnimplementedError(""); }
+  int64_t MaxFfnRows(const WeightShape&, const WeightShape&, const FfnOptions&) const override {
+    return 1;
+  }
+  absl::StatusOr<RunTimes> RunFfn(const FfnStep&, const FfnStep&, const FfnOptions&,
+                                  absl::Span<const FfnRows>) override {
+    return absl::UnimplementedError("Ffn");
+  }
 
   int64_t WeightBytes(const WeightSpec& spec) const override {
     return PackedWeight::Bytes(spec.shape);
@@ -99,10 +107,12 @@ class CpuBackend final : public Backend {
 
   std::vector<Tactic> Tactics(const Problem& problem) const override {
     const int64_t bytes = problem.m * XStride(problem.shape.k) * SizeOf(DType::kF32);
-    const Tactic fused{
-        .id = static_cast<int>(Kernel::kFused), .name = "cpu_fused", .workspace_bytes = bytes};
-    const Tactic staged{
-        .id = static_cast<int>(Kernel::kStaged), .name = "cpu_staged", .workspace_bytes = bytes};
+    const auto tactic = [bytes](Kernel kernel, std::string_view name) {
+      return Tactic{
+          .id = static_cast<int>(kernel), .name = name, .workspace_bytes = bytes, .family = "cpu"};
+    };
+    const Tactic fused = tactic(Kernel::kFused, "cpu_fused");
+    const Tactic staged = tactic(Kernel::kStaged, "cpu_staged");
     if (problem.m <= kFusedRows * problem.groups) return {fused, staged};
     return {staged, fused};
   }

@@ -93,6 +93,14 @@ class GpuBackend final : public Backend {
         stopwatch_(std::move(stopwatch)) {}
 
   const DeviceInfo& device() const override { return info_; }
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return absl::UnimplementedError(""); }
+  int64_t MaxFfnRows(const WeightShape&, const WeightShape&, const FfnOptions&) const override {
+    return 1;
+  }
+  absl::StatusOr<RunTimes> RunFfn(const FfnStep&, const FfnStep&, const FfnOptions&,
+                                  absl::Span<const FfnRows>) override {
+    return absl::UnimplementedError("Ffn");
+  }
 
   int64_t WeightBytes(const WeightSpec& spec) const override { return PackedWeight::Bytes(spec); }
 

@@ -35,7 +35,8 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
     tactics.push_back(
         {id, variant.name,
          variant.unit == Unit::kBf16 ? AccuracyClass::kPrecise : AccuracyClass::kNarrow,
-         OrderOf(variant), schedule.workspace(variant, problem.m).bytes});
+         OrderOf(variant), schedule.workspace(variant, problem.m).bytes,
+         variant.family == Family::kPortable ? "portable" : "wgmma"});
   }
   return tactics;
 }

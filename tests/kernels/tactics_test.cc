@@ -31,6 +31,12 @@ class ListingBackend final : public Backend {
               (const Weight&, const Tactic&, const GemmOptions&, absl::Span<const Rows>,
                absl::Span<const int32_t>),
               (override));
+  MOCK_METHOD(absl::StatusOr<int64_t>, MemoryUsedBytes, (), (const, override));
+  MOCK_METHOD(int64_t, MaxFfnRows, (const WeightShape&, const WeightShape&, const FfnOptions&),
+              (const, override));
+  MOCK_METHOD(absl::StatusOr<RunTimes>, RunFfn,
+              (const FfnStep&, const FfnStep&, const FfnOptions&, absl::Span<const FfnRows>),
+              (override));
   MOCK_METHOD(absl::StatusOr<absl::Duration>, Time, (const Weight&, const Problem&, const Tactic&),
               (override));
   MOCK_METHOD(absl::StatusOr<std::unique_ptr<PinnedRegion>>, Pin, (void*, int64_t), (override));

@@ -29,6 +29,16 @@ class FakeBackend final : public Backend {
   std::vector<Launch> launches() const;
 
   const DeviceInfo& device() const override { return real_->device(); }
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return real_->MemoryUsedBytes(); }
+  int64_t MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
+                     const FfnOptions& options) const override {
+    return real_->MaxFfnRows(gate_up, down, options);
+  }
+  absl::StatusOr<RunTimes> RunFfn(const FfnStep& gate_up, const FfnStep& down,
+                                  const FfnOptions& options,
+                                  absl::Span<const FfnRows> pieces) override {
+    return real_->RunFfn(gate_up, down, options, pieces);
+  }
   int64_t WeightBytes(const WeightSpec& spec) const override { return real_->WeightBytes(spec); }
   absl::StatusOr<std::unique_ptr<Weight>> Load(const WeightSource& source, int threads) override;
   std::vector<Tactic> Tactics(const Problem& problem) const override;
