@@ -66,4 +66,6 @@ lint: everything .venv/demo.installed .venv/lint.installed
 	.venv/bin/mypy
 	$(PYTHON) .ci/tidy.py --clang-tidy .venv/bin/clang-tidy --jobs $(JOBS)
 
--include client/targets.mk
+include client/targets.mk
+-include kernels/targets.mk
+-include tests/targets.mk
