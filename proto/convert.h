@@ -29,15 +29,13 @@ class StackMessage {
   Message* message_ = Message::default_instance().New(&arena_);
 };
 
-inline absl::Status FfnUnimplemented() {
-  return absl::UnimplementedError("this server has no Ffn; use two Gemm calls");
-}
-
 bool Contains(Bytes outer, Bytes inner);
 
 // Bytes that lie in `region` are encoded as spans of it.
 void Encode(const GemmRequest& request, v1::GemmRequest& out, Bytes region = {});
 void Encode(const GemmResult& result, v1::GemmResponse& out, Bytes region = {});
+void Encode(const FfnRequest& request, v1::FfnRequest& out, Bytes region = {});
+void Encode(const FfnResult& result, v1::FfnResponse& out, Bytes region = {});
 void Encode(const WeightInfo& info, v1::WeightInfo& out);
 void Encode(const TacticQuery& query, v1::Problem& out);
 void Encode(const TacticList& list, v1::ListTacticsResponse& out);
@@ -51,6 +49,8 @@ void EncodeTimeout(absl::Duration timeout, v1::GemmStreamRequest& out);
 
 absl::StatusOr<GemmRequest> Decode(const v1::GemmRequest& request, Bytes region = {});
 absl::StatusOr<GemmResult> Decode(const v1::GemmResponse& response, Bytes region = {});
+absl::StatusOr<FfnRequest> Decode(const v1::FfnRequest& request, Bytes region = {});
+absl::StatusOr<FfnResult> Decode(const v1::FfnResponse& response, Bytes region = {});
 absl::StatusOr<WeightInfo> Decode(const v1::WeightInfo& info);
 absl::StatusOr<TacticQuery> Decode(const v1::Problem& problem);
 TacticList Decode(const v1::ListTacticsResponse& response);
@@ -61,8 +61,8 @@ absl::StatusOr<UploadRequest> Decode(const v1::UploadHeader& header);
 absl::StatusOr<UploadPart> Decode(v1::Part part);
 absl::StatusOr<Bytes> Decode(std::string_view parent, const v1::RegionSpan& span, Bytes region);
 
-// The call in a stream's request, and the result or the error in its reply.
-absl::StatusOr<GemmRequest> Decode(const v1::GemmStreamRequest& request, Bytes region = {});
+// The result or the error in a stream's reply, to a Gemm call and to an Ffn call.
 absl::StatusOr<GemmResult> Decode(const v1::GemmStreamResponse& response, Bytes region = {});
+absl::StatusOr<FfnResult> DecodeFfn(const v1::GemmStreamResponse& response, Bytes region = {});
 
 }  // namespace blockgemm

@@ -129,6 +129,14 @@ Activation Resolved(const ActivationRequest& request) {
           .input_scale = request.input_scale};
 }
 
+Timings DecodeTimings(const v1::Timings& timings) {
+  return {.queue = absl::Seconds(timings.queue_seconds()),
+          .copy_in = absl::Seconds(timings.copy_in_seconds()),
+          .device = absl::Seconds(timings.device_seconds()),
+          .copy_out = absl::Seconds(timings.copy_out_seconds()),
+          .total = absl::Seconds(timings.total_seconds())};
+}
+
 TacticInfo DecodeTactic(const v1::Tactic& tactic) {
   const bool precise = tactic.accuracy() == v1::ACCURACY_CLASS_PRECISE;
   return {.name = tactic.name(),
@@ -178,27 +186,55 @@ absl::StatusOr<GemmRequest> Decode(const v1::GemmRequest& request, Bytes region)
 
 absl::StatusOr<GemmResult> Decode(const v1::GemmResponse& response, Bytes region) {
   Decoder in(region);
-  const v1::Timings& timings = response.timings();
   return in.Finish(GemmResult{.y = in.Read("y.", response.y()),
                               .version = response.version(),
                               .tactic = response.tactic(),
-                              .timings = {.queue = absl::Seconds(timings.queue_seconds()),
-                                          .copy_in = absl::Seconds(timings.copy_in_seconds()),
-                                          .device = absl::Seconds(timings.device_seconds()),
-                                          .copy_out = absl::Seconds(timings.copy_out_seconds()),
-                                          .total = absl::Seconds(timings.total_seconds())},
+                              .timings = DecodeTimings(response.timings()),
                               .merged_calls = response.merged_calls()});
 }
 
-absl::StatusOr<GemmRequest> Decode(const v1::GemmStreamRequest& request, Bytes region) {
-  if (request.has_gemm()) return Decode(request.gemm(), region);
-  if (request.has_ffn()) return FfnUnimplemented();
-  return absl::InvalidArgumentError("the request has neither gemm nor ffn");
+absl::StatusOr<FfnRequest> Decode(const v1::FfnRequest& request, Bytes region) {
+  Decoder in(region);
+  if (!request.has_x()) in.Fail("the call has no x");
+  FfnRequest plain = {.gate_up_weight = request.gate_up_weight(),
+                      .down_weight = request.down_weight(),
+                      .x = in.Read("x.", request.x()),
+                      .output_type = in.Optional<DType>("", "output_type", request.output_type()),
+                      .accumulation = in.Read(request.accumulation()),
+                      .gate_up_version = request.gate_up_version(),
+                      .down_version = request.down_version()};
+  GatingOptions& gating = plain.gating;
+  gating.function = in.Optional<Gating>("", "gating", request.gating()).value_or(gating.function);
+  gating.layout =
+      in.Optional<GateLayout>("", "gate_layout", request.gate_layout()).value_or(gating.layout);
+  if (request.has_gating_alpha()) gating.alpha = request.gating_alpha();
+  if (request.has_gating_limit()) gating.limit = request.gating_limit();
+  if (request.has_routing()) {
+    const v1::Routing& routing = request.routing();
+    plain.routing = {routing.top_k(),
+                     {routing.expert_ids().begin(), routing.expert_ids().end()},
+                     {routing.expert_weights().begin(), routing.expert_weights().end()}};
+  }
+  return in.Finish(std::move(plain));
+}
+
+absl::StatusOr<FfnResult> Decode(const v1::FfnResponse& response, Bytes region) {
+  Decoder in(region);
+  return in.Finish(FfnResult{.y = in.Read("y.", response.y()),
+                             .gate_up_version = response.gate_up_version(),
+                             .down_version = response.down_version(),
+                             .timings = DecodeTimings(response.timings()),
+                             .merged_calls = response.merged_calls()});
 }
 
 absl::StatusOr<GemmResult> Decode(const v1::GemmStreamResponse& response, Bytes region) {
   if (response.has_error()) return Decode(response.error());
   return Decode(response.gemm(), region);
+}
+
+absl::StatusOr<FfnResult> DecodeFfn(const v1::GemmStreamResponse& response, Bytes region) {
+  if (response.has_error()) return Decode(response.error());
+  return Decode(response.ffn(), region);
 }
 
 absl::StatusOr<WeightInfo> Decode(const v1::WeightInfo& info) {

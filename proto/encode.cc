@@ -107,6 +107,14 @@ ActivationRequest RequestFor(const Activation& activation) {
   return request;
 }
 
+void EncodeTimings(const Timings& timings, v1::Timings& out) {
+  out.set_queue_seconds(absl::ToDoubleSeconds(timings.queue));
+  out.set_copy_in_seconds(absl::ToDoubleSeconds(timings.copy_in));
+  out.set_device_seconds(absl::ToDoubleSeconds(timings.device));
+  out.set_copy_out_seconds(absl::ToDoubleSeconds(timings.copy_out));
+  out.set_total_seconds(absl::ToDoubleSeconds(timings.total));
+}
+
 void EncodeTactic(const TacticInfo& tactic, v1::Tactic& out) {
   out.set_name(tactic.name);
   out.set_accuracy(ToWire<v1::AccuracyClass>(tactic.accuracy));
@@ -146,12 +154,35 @@ void Encode(const GemmResult& result, v1::GemmResponse& out, Bytes region) {
   out.set_version(result.version);
   out.set_tactic(result.tactic);
   out.set_merged_calls(result.merged_calls);
-  v1::Timings& timings = *out.mutable_timings();
-  timings.set_queue_seconds(absl::ToDoubleSeconds(result.timings.queue));
-  timings.set_copy_in_seconds(absl::ToDoubleSeconds(result.timings.copy_in));
-  timings.set_device_seconds(absl::ToDoubleSeconds(result.timings.device));
-  timings.set_copy_out_seconds(absl::ToDoubleSeconds(result.timings.copy_out));
-  timings.set_total_seconds(absl::ToDoubleSeconds(result.timings.total));
+  EncodeTimings(result.timings, *out.mutable_timings());
+}
+
+void Encode(const FfnRequest& request, v1::FfnRequest& out, Bytes region) {
+  out.set_gate_up_weight(request.gate_up_weight);
+  out.set_down_weight(request.down_weight);
+  if (!request.gate_up_version.empty()) out.set_gate_up_version(request.gate_up_version);
+  if (!request.down_version.empty()) out.set_down_version(request.down_version);
+  EncodeTensor(request.x, region, *out.mutable_x());
+  out.set_output_type(ToWire<v1::DataType>(request.output_type));
+  if (request.routing) {
+    v1::Routing& routing = *out.mutable_routing();
+    routing.set_top_k(request.routing->top_k);
+    Assign(request.routing->expert_ids, routing.mutable_expert_ids());
+    Assign(request.routing->expert_weights, routing.mutable_expert_weights());
+  }
+  out.set_gating(ToWire<v1::Gating>(request.gating.function));
+  out.set_gate_layout(ToWire<v1::GateLayout>(request.gating.layout));
+  out.set_gating_alpha(request.gating.alpha);
+  out.set_gating_limit(request.gating.limit);
+  out.set_accumulation(ToWire(request.accumulation));
+}
+
+void Encode(const FfnResult& result, v1::FfnResponse& out, Bytes region) {
+  EncodeTensor(result.y, region, *out.mutable_y());
+  out.set_gate_up_version(result.gate_up_version);
+  out.set_down_version(result.down_version);
+  out.set_merged_calls(result.merged_calls);
+  EncodeTimings(result.timings, *out.mutable_timings());
 }
 
 void Encode(const WeightInfo& info, v1::WeightInfo& out) {

@@ -35,13 +35,16 @@ bool Collect(CodedInputStream& in, Payload& payload) {
 }
 
 // Copies the fields up to the stream's limit to `rest`, with the payload cut down to nothing.
-bool Sift(CodedInputStream& in, FieldPath path, std::string& rest, Payload& payload) {
-  if (path.empty()) return Collect(in, payload);
+// `paths` start with different members of one oneof, so the last payload is the only one to count.
+bool Sift(CodedInputStream& in, absl::Span<const FieldPath> paths, std::string& rest,
+          Payload& payload) {
+  if (paths.front().empty()) return Collect(in, payload);
   google::protobuf::io::StringOutputStream sink(&rest);
   CodedOutputStream out(&sink);
   while (in.BytesUntilLimit() > 0) {
     const uint32_t tag = in.ReadTag();
-    if (tag != TagOf(path.front())) {
+    const auto* path = std::ranges::find(paths, tag, [](FieldPath each) { return TagOf(each[0]); });
+    if (path == paths.end()) {
       if (!WireFormatLite::SkipField(&in, tag, &out)) return false;
       continue;
     }
@@ -49,13 +52,25 @@ bool Sift(CodedInputStream& in, FieldPath path, std::string& rest, Payload& payl
     if (!in.ReadVarintSizeAsInt(&length) || length > in.BytesUntilLimit()) return false;
     const CodedInputStream::Limit outer = in.PushLimit(length);
     std::string inner;
-    if (!Sift(in, path.subspan(1), inner, payload)) return false;
+    if (!Sift(in, {path->subspan(1)}, inner, payload)) return false;
     in.PopLimit(outer);
     out.WriteTag(tag);
     out.WriteVarint64(inner.size());
     out.WriteString(inner);
   }
   return true;
+}
+
+absl::Status SplitAny(grpc::ByteBuffer& wire, absl::Span<const FieldPath> paths,
+                      google::protobuf::MessageLite& message, Payload& payload) {
+  if (wire.Valid()) {
+    grpc::ProtoBufferReader reader(&wire);
+    CodedInputStream in(&reader);
+    in.PushLimit(static_cast<int>(wire.Length()));
+    std::string rest;
+    if (Sift(in, paths, rest, payload) && message.ParseFromString(rest)) return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("the message is no ", message.GetTypeName()));
 }
 
 }  // namespace
@@ -66,14 +81,15 @@ void Payload::CopyTo(uint8_t* out) const {
 
 absl::Status Split(grpc::ByteBuffer& wire, FieldPath path, google::protobuf::MessageLite& message,
                    Payload& payload) {
-  if (wire.Valid()) {
-    grpc::ProtoBufferReader reader(&wire);
-    CodedInputStream in(&reader);
-    in.PushLimit(static_cast<int>(wire.Length()));
-    std::string rest;
-    if (Sift(in, path, rest, payload) && message.ParseFromString(rest)) return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(absl::StrCat("the message is no ", message.GetTypeName()));
+  return SplitAny(wire, {path}, message, payload);
+}
+
+absl::Status Split(grpc::ByteBuffer& wire, v1::GemmStreamRequest& message, Payload& x) {
+  return SplitAny(wire, {kStreamX, kStreamFfnX}, message, x);
+}
+
+absl::Status Split(grpc::ByteBuffer& wire, v1::GemmStreamResponse& message, Payload& y) {
+  return SplitAny(wire, {kStreamY, kStreamFfnY}, message, y);
 }
 
 // A parser merges a second occurrence of a submessage into the first, so the payload can follow

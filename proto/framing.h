@@ -29,6 +29,14 @@ inline constexpr std::array<int, 3> kStreamX = {v1::GemmStreamRequest::kGemmFiel
                                                 kUnaryX[1]};
 inline constexpr std::array<int, 3> kStreamY = {v1::GemmStreamResponse::kGemmFieldNumber,
                                                 kUnaryY[0], kUnaryY[1]};
+inline constexpr std::array<int, 2> kUnaryFfnX = {v1::FfnRequest::kXFieldNumber,
+                                                  v1::Tensor::kDataFieldNumber};
+inline constexpr std::array<int, 2> kUnaryFfnY = {v1::FfnResponse::kYFieldNumber,
+                                                  v1::Tensor::kDataFieldNumber};
+inline constexpr std::array<int, 3> kStreamFfnX = {v1::GemmStreamRequest::kFfnFieldNumber,
+                                                   kUnaryFfnX[0], kUnaryFfnX[1]};
+inline constexpr std::array<int, 3> kStreamFfnY = {v1::GemmStreamResponse::kFfnFieldNumber,
+                                                   kUnaryFfnY[0], kUnaryFfnY[1]};
 inline constexpr std::array<int, 2> kChunkData = {v1::UploadWeightsRequest::kChunkFieldNumber,
                                                   v1::UploadChunk::kDataFieldNumber};
 
@@ -44,6 +52,9 @@ struct Payload {
 // from `wire`. INVALID_ARGUMENT if it is not such a message.
 absl::Status Split(grpc::ByteBuffer& wire, FieldPath path, google::protobuf::MessageLite& message,
                    Payload& payload);
+// The same for a stream's messages, whose payload is the X or the Y of either kind of call.
+absl::Status Split(grpc::ByteBuffer& wire, v1::GemmStreamRequest& message, Payload& x);
+absl::Status Split(grpc::ByteBuffer& wire, v1::GemmStreamResponse& message, Payload& y);
 
 // `message` with `payload`, if that is not empty, as the field at `path`.
 grpc::ByteBuffer Join(const google::protobuf::MessageLite& message, FieldPath path,

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -108,15 +110,6 @@ struct GemmRequest {
   std::string version;
 };
 
-// Calls `visit` on each run of bytes that a GemmRequest, const or not, refers to.
-template <typename Request, typename Visit>
-void ForEachOperand(Request& request, Visit visit) {
-  std::visit([&visit](auto& x) { visit(x.data); }, request.x);
-  if (auto* quantized = std::get_if<QuantizedTensor>(&request.x)) visit(quantized->scales);
-  if (request.c) visit(request.c->data);
-  if (request.bias) visit(request.bias->data);
-}
-
 struct Timings {
   absl::Duration queue;
   absl::Duration copy_in;
@@ -161,6 +154,26 @@ struct FfnResult {
   int merged_calls = 0;
 };
 
+// Calls `visit` on each run of bytes that a GemmRequest or an FfnRequest, const or not, borrows.
+template <typename Request, typename Visit>
+void ForEachOperand(Request& request, Visit visit) {
+  if constexpr (std::same_as<std::remove_const_t<Request>, FfnRequest>) {
+    visit(request.x.data);
+  } else {
+    std::visit([&visit](auto& x) { visit(x.data); }, request.x);
+    if (auto* quantized = std::get_if<QuantizedTensor>(&request.x)) visit(quantized->scales);
+    if (request.c) visit(request.c->data);
+    if (request.bias) visit(request.bias->data);
+  }
+}
+
+// The bytes of X, or null if X is quantized.
+inline Bytes* DenseX(FfnRequest& request) { return &request.x.data; }
+inline Bytes* DenseX(GemmRequest& request) {
+  auto* dense = std::get_if<Tensor>(&request.x);
+  return dense == nullptr ? nullptr : &dense->data;
+}
+
 struct TacticQuery {
   std::variant<std::string, WeightShape> weight;  // A name, or a weight that need not exist.
   int64_t m = 1;
@@ -204,6 +217,7 @@ struct Limits {
   int64_t max_shm_regions = 0;
   int64_t shm_region_bytes = 0;
   int64_t max_metric_shapes = 0;
+  int64_t max_top_k = 0;
 };
 
 // Every limit, by its name in the contract.
@@ -222,6 +236,7 @@ inline constexpr auto kLimitFields = std::to_array<std::pair<std::string_view, i
     {"max_shm_regions", &Limits::max_shm_regions},
     {"shm_region_bytes", &Limits::shm_region_bytes},
     {"max_metric_shapes", &Limits::max_metric_shapes},
+    {"max_top_k", &Limits::max_top_k},
 });
 
 struct ServerInfo {

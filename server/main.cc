@@ -59,6 +59,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
                  "HOST:PORT for /metrics; empty for none");
   app.add_option("--device", flags.device, "auto, cpu, cuda:N or hip:N");
   app.add_flag("--shm", options.shm, "Let callers on this host use shared memory");
+  app.add_option("--store", options.store,
+                 "A folder that keeps weights and tuned tactics across restarts");
+  app.add_option("--preload", options.preload, "A store to load at the start and never write to");
   app.add_option("--tuning-file", options.tuning_file,
                  "Tuned tactics: read at the start, written when one is kept");
   app.add_option("--grace-seconds", flags.grace_seconds, "How long a stop waits for accepted calls")
@@ -85,6 +88,7 @@ sigset_t BlockStopSignals() {
 absl::Status Serve(Flags flags) {
   const sigset_t stop_signals = BlockStopSignals();
   (void)std::signal(SIGPIPE, SIG_IGN);
+  (void)std::signal(SIGXFSZ, SIG_IGN);  // A file size limit fails an upload, not the server.
   TuneProcessForCalls();
 
   BLOCKGEMM_ASSIGN_OR_RETURN(auto backend, OpenBackend(flags.device, flags.backend));

@@ -14,6 +14,8 @@ inline constexpr int64_t kMiB = int64_t{1} << 20;
 struct Options {
   std::vector<std::string> listen = {"127.0.0.1:50051"};
   std::string metrics_listen = "127.0.0.1:9750";  // Empty for none.
+  std::string store;    // A folder that keeps weights and tuned tactics; empty for none.
+  std::string preload;  // A store that is only read, at the start.
   std::string tuning_file;
   bool shm = false;
   absl::Duration grace_period = absl::Seconds(20);

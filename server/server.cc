@@ -88,7 +88,8 @@ ServerInfo Server::Info() {
                      .max_l = kMaxMatrices,
                      .max_shm_regions = options_.max_shm_regions,
                      .shm_region_bytes = options_.shm_region_bytes,
-                     .max_metric_shapes = options_.max_metric_shapes}};
+                     .max_metric_shapes = options_.max_metric_shapes,
+                     .max_top_k = kMaxTopK}};
 }
 
 }  // namespace blockgemm::server

@@ -160,7 +160,9 @@ CallHandlers::CallHandlers(Engine& engine, Staging& staging, Metrics& metrics,
 absl::Status CallHandlers::Accept(grpc::ServerContext& context, Clock::time_point arrival,
                                   const Payload& x, Accepted& accepted) {
   const v1::GemmStreamRequest& message = *accepted.message;
-  BLOCKGEMM_ASSIGN_OR_RETURN(GemmRequest request, Decode(message));
+  if (message.has_ffn()) return absl::UnimplementedError("this server has no Ffn");
+  if (!message.has_gemm()) return Invalid("the request has neither gemm nor ffn");
+  BLOCKGEMM_ASSIGN_OR_RETURN(GemmRequest request, Decode(message.gemm()));
   if (message.gemm().has_output()) return Invalid("output: is only for shared memory");
   BLOCKGEMM_ASSIGN_OR_RETURN(const Clock::time_point deadline,
                              DeadlineAfter(arrival, message.timeout_seconds()));

@@ -155,7 +155,7 @@ absl::Status Service::DeleteWeights(Context& /*context*/, const v1::DeleteWeight
 
 absl::Status Service::Ffn(Context& /*context*/, const v1::FfnRequest& /*request*/,
                           v1::FfnResponse& /*response*/) {
-  return FfnUnimplemented();
+  return absl::UnimplementedError("this server has no Ffn; use two Gemm calls");
 }
 
 absl::Status Service::ListTactics(Context& /*context*/, const v1::ListTacticsRequest& request,

@@ -74,7 +74,7 @@ absl::StatusOr<std::unique_ptr<Call>> Region::Admit(Engine& engine) {
   if (!message->ParseFromString(request_)) return Invalid("the request is no GemmStreamRequest");
   id_ = message->id();
 
-  BLOCKGEMM_ASSIGN_OR_RETURN(const GemmRequest request, Decode(*message, data()));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const GemmRequest request, Decode(message->gemm(), data()));
   bool all_in_region = message->gemm().has_output();
   ForEachOperand(request, [&](Bytes operand) {
     all_in_region = all_in_region && (operand.empty() || Contains(data(), operand));
