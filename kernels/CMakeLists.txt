@@ -4,13 +4,16 @@ add_library(blockgemm_kernels STATIC
   activation.cc
   backend.cc
   cpu/backend.cc
+  cpu/ffn.cc
   cpu/multiply.cc
   cpu/packed_weight.cc
   cpu/prepare.cc
   formats/layout.cc
   formats/names.cc
   formats/quantize.cc
+  gating.cc
   parallel.cc
+  reference/ffn.cc
   reference/reference.cc
   slab_check.cc
   source.cc
@@ -19,7 +22,8 @@ add_library(blockgemm_kernels STATIC
   weight.cc)
 # Loops over single values that the compiler vectorizes once comparisons need not trap. Neither
 # option changes a result.
-set_source_files_properties(cpu/backend.cc cpu/prepare.cc formats/quantize.cc slab_check.cc
+set_source_files_properties(
+  cpu/backend.cc cpu/ffn.cc cpu/prepare.cc formats/quantize.cc slab_check.cc
   PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-trapping-math")
 # The recipes are inline, so whoever includes them must also round after every operation.
 target_compile_options(blockgemm_kernels PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)

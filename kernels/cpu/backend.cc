@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <optional>
+#include <sstream>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "kernels/cpu/ffn.h"
 #include "kernels/cpu/multiply.h"
 #include "kernels/cpu/packed_weight.h"
 #include "kernels/cpu/prepare.h"
@@ -28,13 +31,14 @@ constexpr int64_t kMaxOperandBytes = int64_t{128} << 20;
 constexpr int64_t kProductsPerThread = int64_t{1} << 19;
 constexpr int64_t kValuesPerThread = int64_t{1} << 14;
 
-std::string ProcessorModel() {
-  std::ifstream file("/proc/cpuinfo");
+// What follows the colon in a file's first line that starts with `name`.
+std::optional<std::string> SystemField(const char* path, std::string_view name) {
+  std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     const size_t colon = line.find(": ");
-    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+    if (line.starts_with(name) && colon != std::string::npos) return line.substr(colon + 2);
   }
-  return "CPU";
+  return std::nullopt;
 }
 
 // One cache line more than whole tiles, so that rows do not compete for the same cache sets.
@@ -83,18 +87,18 @@ void Finish(const PackedWeight& weight, const GemmOptions& options, const Rows& 
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads)
-      : device_{"cpu", ProcessorModel(), sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
+      : device_{"cpu", SystemField("/proc/cpuinfo", "model name").value_or("CPU"),
+                sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
         pool_(threads),
         preparers_(threads) {}
 
   const DeviceInfo& device() const override { return device_; }
-  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return absl::UnimplementedError(""); }
-  int64_t MaxFfnRows(const WeightShape&, const WeightShape&, const FfnOptions&) const override {
-    return 1;
-  }
-  absl::StatusOr<RunTimes> RunFfn(const FfnStep&, const FfnStep&, const FfnOptions&,
-                                  absl::Span<const FfnRows>) override {
-    return absl::UnimplementedError("Ffn");
+
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override {
+    int64_t kibibytes = 0;
+    std::istringstream available(SystemField("/proc/meminfo", "MemAvailable").value_or(""));
+    if (!(available >> kibibytes)) return absl::NotFoundError("/proc/meminfo has no MemAvailable");
+    return device_.memory_bytes - kibibytes * 1024;
   }
 
   int64_t WeightBytes(const WeightSpec& spec) const override {
@@ -129,6 +133,20 @@ class CpuBackend final : public Backend {
     Prepare(options, pieces, weight.spec().shape.k);
     MultiplyAndFinish(static_cast<const PackedWeight&>(weight), static_cast<Kernel>(tactic.id),
                       options, pieces);
+    return RunTimes{.device = absl::Now() - start};
+  }
+
+  int64_t MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
+                     const FfnOptions& options) const override {
+    const int64_t rows = std::min(MaxRows(gate_up, {}), MaxRows(down, {}));
+    return std::max<int64_t>(rows / std::max(options.top_k, 1), 1);
+  }
+
+  absl::StatusOr<RunTimes> RunFfn(const FfnStep& gate_up, const FfnStep& down,
+                                  const FfnOptions& options,
+                                  absl::Span<const FfnRows> pieces) override {
+    const absl::Time start = absl::Now();
+    BLOCKGEMM_RETURN_IF_ERROR(ffn_.Run(gate_up, down, options, pieces));
     return RunTimes{.device = absl::Now() - start};
   }
 
@@ -217,6 +235,7 @@ class CpuBackend final : public Backend {
 
   DeviceInfo device_;
   ThreadPool pool_;
+  FfnRunner ffn_{*this, pool_};
   // Scratch, kept between calls.
   std::vector<RowPreparer> preparers_;
   std::vector<Activation> activations_;
