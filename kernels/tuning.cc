@@ -1,5 +1,7 @@
 #include "kernels/tuning.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,10 +9,14 @@
 #include <bit>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
+#include <memory>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/errors.h"
 #include "kernels/formats/names.h"
 #include "kernels/status.h"
@@ -27,6 +33,51 @@ int64_t Bucket(int64_t count) {
 template <typename Enum>
 absl::StatusOr<Enum> ParseField(const Json& entry, const char* field) {
   return Parse<Enum>(field, entry.at(field).get<std::string>());
+}
+
+// What an entry is about, whatever the order of its fields.
+nlohmann::json SubjectOf(const Json& entry) {
+  nlohmann::json subject = entry;
+  subject.erase("tactic");
+  return subject;
+}
+
+// The file's document, with `newer`'s entries in place of those about the same things.
+absl::StatusOr<std::string> Merge(const std::string& path, std::string_view file,
+                                  std::string_view newer) try {
+  Json document = Json::parse(file);
+  auto& entries = document.at("entries").get_ref<Json::array_t&>();
+  const auto added = Json::parse(newer).at("entries").get<Json::array_t>();
+  std::set<nlohmann::json> subjects;
+  for (const Json& entry : added) subjects.insert(SubjectOf(entry));
+  std::erase_if(entries, [&](const Json& entry) { return subjects.contains(SubjectOf(entry)); });
+  entries.insert(entries.end(), added.begin(), added.end());
+  return document.dump(2) + "\n";
+} catch (const Json::exception& error) {
+  return Invalid("%s: not a table of tuned tactics: %s", path, error.what());
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
+  const std::ifstream file(path);
+  if (!file) return absl::ErrnoToStatus(errno, "cannot read " + path);
+  std::ostringstream text;
+  text << file.rdbuf();
+  return text.str();
+}
+
+absl::Status ReplaceFile(const std::string& path, std::string_view text) {
+  static std::atomic<int64_t> saves = 0;
+  const std::string temporary = absl::StrFormat("%s.%d.%d.tmp", path, getpid(), saves++);
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(temporary.c_str(), "we"),
+                                                   std::fclose);
+  if (file != nullptr && std::fwrite(text.data(), 1, text.size(), file.get()) == text.size() &&
+      std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0 &&
+      std::rename(temporary.c_str(), path.c_str()) == 0) {
+    return absl::OkStatus();
+  }
+  absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path);
+  unlink(temporary.c_str());
+  return failure;
 }
 
 }  // namespace
@@ -125,23 +176,28 @@ absl::StatusOr<std::vector<std::string>> TuningTable::AddJson(std::string_view j
 }
 
 absl::Status TuningTable::Save(const std::string& path) const {
-  static std::atomic<int64_t> saves = 0;
-  const std::string temporary = absl::StrFormat("%s.%d.%d.tmp", path, getpid(), saves++);
-  std::ofstream file(temporary);
-  file << ToJson();
-  file.close();
-  if (file && std::rename(temporary.c_str(), path.c_str()) == 0) return absl::OkStatus();
-  absl::Status failure = absl::ErrnoToStatus(errno, "cannot write " + path);
-  unlink(temporary.c_str());
-  return failure;
+  const std::filesystem::path parent = std::filesystem::path(path).parent_path();
+  const int folder =
+      open(parent.empty() ? "." : parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return absl::ErrnoToStatus(errno, "cannot write " + path);
+  const absl::Cleanup close_folder = [folder] { close(folder); };
+  // Servers that share the file take turns, on any file system that can lock a folder.
+  flock(folder, LOCK_EX);
+
+  absl::StatusOr<std::string> text = ReadFile(path);
+  if (absl::IsNotFound(text.status())) {
+    text = ToJson();
+  } else if (text.ok()) {
+    text = Merge(path, *text, ToJson());
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(text.status());
+  BLOCKGEMM_RETURN_IF_ERROR(ReplaceFile(path, *text));
+  return fsync(folder) == 0 ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot flush " + path);
 }
 
 absl::StatusOr<std::vector<std::string>> TuningTable::Load(const std::string& path) {
-  const std::ifstream file(path);
-  if (!file) return absl::ErrnoToStatus(errno, "cannot read " + path);
-  std::ostringstream text;
-  text << file.rdbuf();
-  absl::StatusOr<std::vector<std::string>> warnings = AddJson(text.str());
+  BLOCKGEMM_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  absl::StatusOr<std::vector<std::string>> warnings = AddJson(text);
   if (!warnings.ok()) return Invalid("%s: %s", path, warnings.status().message());
   return warnings;
 }

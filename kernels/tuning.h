@@ -33,7 +33,7 @@ class TuningTable {
   // it ignored. A malformed text is INVALID_ARGUMENT and adds nothing.
   absl::StatusOr<std::vector<std::string>> AddJson(std::string_view json);
 
-  // The same through a file. Save replaces it atomically.
+  // The same through a file. Save is atomic and durable, and keeps the file's other entries.
   absl::Status Save(const std::string& path) const;
   absl::StatusOr<std::vector<std::string>> Load(const std::string& path);
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/parallel.h"
 #include "kernels/status.h"
+#include "server/store/store.h"
 #include "server/weights/checks.h"
 #include "server/weights/version.h"
 
@@ -66,6 +67,8 @@ Registry::Registry(Backend& backend, const Options& options)
           OrDefault(options.max_upload_bytes, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2),
           absl::StatusCode::kUnavailable) {}
 
+Registry::~Registry() = default;
+
 absl::StatusOr<Ledger::Entry> Registry::ReserveRoom(const WeightSpec& spec) {
   reaper_.Flush();
   return weight_bytes_.Reserve("the weight", backend_.WeightBytes(spec));
@@ -97,20 +100,70 @@ absl::StatusOr<WeightHandle> Registry::Load(const WeightSource& source) {
 }
 
 absl::StatusOr<WeightInfo> Registry::Commit(Pending pending, absl::FunctionRef<bool()> abandoned) {
+  const std::string& name = pending.upload.name();
   WeightHandle handle;
+  std::unique_ptr<EntryWriter> entry;
   {
     const absl::MutexLock lock(&packing_);
     BLOCKGEMM_ASSIGN_OR_RETURN(const auto source, pending.upload.Source(threads_));
-    BLOCKGEMM_ASSIGN_OR_RETURN(handle, Pack(*source, std::move(pending.reservation)));
+    if (store_ != nullptr) {
+      BLOCKGEMM_ASSIGN_OR_RETURN(entry, store_->Begin(name, *source));
+    }
+    BLOCKGEMM_ASSIGN_OR_RETURN(handle,
+                               Pack(entry ? *entry : *source, std::move(pending.reservation)));
   }
+  if (entry != nullptr) BLOCKGEMM_RETURN_IF_ERROR(entry->Finish(handle->version));
   if (abandoned()) return absl::CancelledError("the upload was broken off");
-  WeightInfo info = Describe(pending.upload.name(), *handle);
-  {
-    const absl::MutexLock lock(&mutex_);
-    weights_[info.name] = std::move(handle);
-  }
-  reaper_.Flush();
+  WeightInfo info = Describe(name, *handle);
+  BLOCKGEMM_RETURN_IF_ERROR(Publish(name, std::move(handle), entry.get()));
+  BLOCKGEMM_RETURN_IF_ERROR(Settle());
   return info;
+}
+
+absl::Status Registry::Restore(const EntryReader& entry) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(WeightHandle handle, Load(entry));
+  // The version is a digest of the very bytes that the device was given.
+  if (handle->version != entry.checksum())
+    return absl::DataLossError("its checksum does not match");
+  return Publish(entry.name(), std::move(handle), nullptr);
+}
+
+void Registry::KeepIn(std::unique_ptr<Store> store,
+                      absl::flat_hash_set<std::string> preloaded_files) {
+  store_ = std::move(store);
+  preloaded_files_ = std::move(preloaded_files);
+}
+
+absl::Status Registry::Publish(const std::string& name, WeightHandle handle, EntryWriter* entry) {
+  const absl::MutexLock in_order(&publishing_);
+  if (entry != nullptr) BLOCKGEMM_RETURN_IF_ERROR(store_->Publish(*entry));
+  const absl::MutexLock lock(&mutex_);
+  weights_[name] = std::move(handle);
+  return absl::OkStatus();
+}
+
+absl::Status Registry::Unpublish(std::string_view name) {
+  const absl::MutexLock in_order(&publishing_);
+  BLOCKGEMM_RETURN_IF_ERROR(Find(name).status());
+  if (store_ != nullptr) {
+    if (preloaded_files_.contains(EntryFileName(name))) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "%s is in the server's --preload folder, and so would be back at the next start",
+          Quoted(name)));
+    }
+    BLOCKGEMM_RETURN_IF_ERROR(store_->Remove(name));
+  }
+  const absl::MutexLock lock(&mutex_);
+  weights_.erase(name);
+  return absl::OkStatus();
+}
+
+absl::Status Registry::Settle() {
+  reaper_.Flush();
+  const absl::Status synced = store_ == nullptr ? absl::OkStatus() : store_->Sync();
+  if (synced.ok()) return absl::OkStatus();
+  return absl::InternalError(absl::StrFormat(
+      "the change was made, but may not outlast a power cut: %s", synced.message()));
 }
 
 absl::StatusOr<WeightHandle> Registry::Find(std::string_view name, std::string_view version) const {
@@ -142,12 +195,8 @@ std::vector<WeightInfo> Registry::List(std::string_view prefix, std::string_view
 }
 
 absl::Status Registry::Delete(std::string_view name) {
-  {
-    const absl::MutexLock lock(&mutex_);
-    if (weights_.erase(name) == 0) return Missing(name);
-  }
-  reaper_.Flush();
-  return absl::OkStatus();
+  BLOCKGEMM_RETURN_IF_ERROR(Unpublish(name));
+  return Settle();
 }
 
 int64_t Registry::size() const {

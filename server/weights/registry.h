@@ -10,6 +10,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -21,6 +22,10 @@
 #include "server/weights/upload.h"
 
 namespace blockgemm::server {
+
+class EntryReader;
+class EntryWriter;
+class Store;
 
 struct StoredWeight {
   Ledger::Entry reservation;
@@ -41,6 +46,14 @@ class Registry {
   };
 
   Registry(Backend& backend, const Options& options);
+  ~Registry();
+
+  // These two are for the start, before any upload.
+  // DATA_LOSS if the entry is not what its checksum says.
+  absl::Status Restore(const EntryReader& entry);
+  // From now on a change reaches `store` before it is acknowledged. `preloaded_files` are the file
+  // names of the entries that every start brings back, so that no delete of them could last.
+  void KeepIn(std::unique_ptr<Store> store, absl::flat_hash_set<std::string> preloaded_files);
 
   absl::StatusOr<Pending> Begin(const UploadRequest& request);
   // Packs the weight and, unless it was `abandoned` meanwhile, gives it its name.
@@ -67,13 +80,22 @@ class Registry {
   absl::StatusOr<Ledger::Entry> ReserveRoom(const WeightSpec& spec);
   absl::StatusOr<WeightHandle> Pack(const WeightSource& source, Ledger::Entry reservation)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(packing_);
+  // `entry` is null if there is no store, or it has the weight already.
+  absl::Status Publish(const std::string& name, WeightHandle handle, EntryWriter* entry);
+  absl::Status Unpublish(std::string_view name);
+  // Waits for a change to be on the disk, and for the memory that it freed.
+  absl::Status Settle();
 
   Backend& backend_;
   const int threads_;
   Ledger weight_bytes_;
   Ledger upload_bytes_;
   Reaper reaper_;
-  absl::Mutex packing_;  // One weight at a time, which caps the threads that uploads take.
+  absl::Mutex packing_;           // One weight at a time, which caps the threads that uploads take.
+  std::unique_ptr<Store> store_;  // May be null.
+  absl::flat_hash_set<std::string> preloaded_files_;
+  // Gives the store and the map one order of changes, without keeping calls waiting for the disk.
+  absl::Mutex publishing_ ABSL_ACQUIRED_BEFORE(mutex_);
   mutable absl::Mutex mutex_;
   absl::btree_map<std::string, WeightHandle, std::less<>> weights_ ABSL_GUARDED_BY(mutex_);
 };

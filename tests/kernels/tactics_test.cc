@@ -102,6 +102,28 @@ TEST(Tuning, AFileServesOnlyItsDeviceAndBuild) {
   EXPECT_THAT(same.Save(path + "/below"), IsError(absl::StatusCode::kNotFound, "cannot write"));
 }
 
+TEST(Tuning, SavingKeepsWhatOthersSaved) {
+  const std::string path = testing::TempDir() + "shared-" + std::to_string(getpid()) + ".json";
+  const auto save = [&](const char* device, int64_t m, const char* tactic) {
+    TuningTable table(device, "abc");
+    table.Set(At(m), tactic);
+    Must(table.Save(path));
+  };
+  save("H100", 4, "small");
+  save("A100", 4, "split");
+  save("H100", 64, "large");
+  save("H100", 4, "large");
+
+  TuningTable h100("H100", "abc");
+  TuningTable a100("A100", "abc");
+  Must(h100.Load(path));
+  EXPECT_THAT(Must(a100.Load(path)), testing::ElementsAre(testing::HasSubstr("ignored 2 ")));
+  EXPECT_EQ(h100.Find(At(4)), "large");
+  EXPECT_EQ(h100.Find(At(64)), "large");
+  EXPECT_EQ(a100.Find(At(4)), "split");
+  unlink(path.c_str());
+}
+
 TEST(Tuning, AMalformedTableAddsNothing) {
   TuningTable source("d", "b");
   source.Set(At(1), "small");
