@@ -15,6 +15,7 @@ add_library(blockgemm_kernels STATIC
   parallel.cc
   reference/ffn.cc
   reference/reference.cc
+  self_test.cc
   slab_check.cc
   source.cc
   tactics.cc

@@ -1,5 +1,6 @@
 blockgemm_add_test(kernels_test
-  SOURCES activation_test.cc backend_test.cc formats_test.cc source_test.cc tactics_test.cc
+  SOURCES activation_test.cc backend_test.cc formats_test.cc self_test_test.cc source_test.cc
+    tactics_test.cc
   LIBRARIES blockgemm_test_support hwy::hwy)
 
 blockgemm_add_test(conformance
