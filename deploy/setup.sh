@@ -10,7 +10,7 @@ packages=(
   libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   # The CMake package of prometheus-cpp looks for all of these, civetweb's program too.
   prometheus-cpp-dev civetweb libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
-  libgtest-dev libgmock-dev libopenblas-dev
+  libgtest-dev libgmock-dev libboost-context-dev libopenblas-dev
 )
 
 if ! command -v apt-get >/dev/null; then

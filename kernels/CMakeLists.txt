@@ -36,6 +36,4 @@ target_link_libraries(blockgemm_kernels
     absl::str_format absl::strings absl::synchronization absl::time Threads::Threads
   PRIVATE hwy::hwy $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-if(BLOCKGEMM_CUDA)
-  add_subdirectory(gpu)
-endif()
+add_subdirectory(gpu)

@@ -3,11 +3,13 @@
 #include <charconv>
 #include <optional>
 
+#include "absl/strings/ascii.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/errors.h"
 
-#ifdef BLOCKGEMM_CUDA
+#ifdef BLOCKGEMM_GPU
 #include "kernels/gpu/backend.h"
+#include "kernels/gpu/runtime.h"
 #endif
 
 namespace blockgemm {
@@ -23,29 +25,28 @@ std::optional<int> OrdinalAfter(std::string_view prefix, std::string_view device
   return ordinal;
 }
 
-absl::StatusOr<std::unique_ptr<Backend>> OpenCuda(int ordinal) {
-#ifdef BLOCKGEMM_CUDA
-  return gpu::OpenGpuBackend(ordinal);
-#else
-  return absl::NotFoundError(
-      absl::StrFormat("device cuda:%d: this build has no CUDA back end", ordinal));
+absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(std::string_view vendor, int ordinal) {
+#ifdef BLOCKGEMM_GPU
+  if (vendor == gpu::kVendor) return gpu::OpenGpuBackend(ordinal);
 #endif
+  return absl::NotFoundError(absl::StrFormat("device %s:%d: this build has no %s back end", vendor,
+                                             ordinal, absl::AsciiStrToUpper(std::string(vendor))));
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,
                                                      const BackendOptions& options) {
-  if (device == "auto") {
+  for (const std::string vendor : {"cuda", "hip"}) {
+    if (const std::optional<int> ordinal = OrdinalAfter(vendor + ":", device)) {
+      return OpenGpu(vendor, *ordinal);
+    }
+    if (device != "auto") continue;
     // A GPU that is there and should work, but does not, is reported and not papered over.
-    absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenCuda(0);
+    absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(vendor, 0);
     if (!absl::IsNotFound(gpu.status()) && !absl::IsFailedPrecondition(gpu.status())) return gpu;
   }
   if (device == "auto" || device == "cpu") return cpu::MakeBackend(options.cpu_threads);
-  if (const std::optional<int> ordinal = OrdinalAfter("cuda:", device)) return OpenCuda(*ordinal);
-  if (OrdinalAfter("hip:", device)) {
-    return absl::UnimplementedError(absl::StrFormat("device %s: there is no HIP back end", device));
-  }
   return Invalid("device: \"%.64s\" is not auto, cpu, cuda:N or hip:N", device);
 }
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#define BLOCKGEMM_DEVICE __device__ __forceinline__
+#include "kernels/gpu/language.cuh"
 
 namespace blockgemm::gpu {
 
@@ -15,6 +15,9 @@ BLOCKGEMM_DEVICE int Lane() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that all lanes agree, so what follows can use uniform registers.
 BLOCKGEMM_DEVICE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+// The index of the lanes that run a matrix instruction together: one warp here, two on AMD.
+BLOCKGEMM_DEVICE int Wave() { return Warp(); }
 
 BLOCKGEMM_DEVICE int FromLane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
@@ -116,9 +119,19 @@ BLOCKGEMM_DEVICE void PrefetchToL2(const void* address, int bytes) {
 #endif
 }
 
-// sums[16 rows, 8 tokens] += a[16, 16] * b[16, 8]. Lane 4g + t holds rows g (sums 0, 1) and g + 8
-// (sums 2, 3) of tokens 2t and 2t + 1.
-BLOCKGEMM_DEVICE void MmaBf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+// A thread's roles around MmaBf16: the lane and the warp whose weights and sums it holds, and the
+// token that it supplies of the instruction's kMmaOctets * 8. Warp w takes part w % parts of K.
+inline constexpr int kMmaOctets = 1;
+BLOCKGEMM_DEVICE int MmaLane() { return Lane(); }
+BLOCKGEMM_DEVICE uint32_t MmaWarp(int /*parts_log2*/) { return threadIdx.x / 32; }
+BLOCKGEMM_DEVICE int MmaToken() { return Lane() / 4; }
+
+// Adds a[16 rows, 16] * b[16, tokens] to the octets from `octet` on. Lane 4g + t holds rows g (sums
+// 0, 1) and g + 8 (sums 2, 3) of each octet's tokens 2t and 2t + 1.
+template <int kOctets>
+BLOCKGEMM_DEVICE void MmaBf16(float (&octets)[kOctets][4], int octet, const uint32_t (&a)[4],
+                              uint32_t b0, uint32_t b1) {
+  float(&sums)[4] = octets[octet];
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -1,27 +1,75 @@
-target_sources(blockgemm_kernels PRIVATE
-  backend.cc cost_model.cc device.cc gemm.cc kernel_table.cc owned.cc pack.cc packed_weight.cc
-  pins.cc prepare.cu runtime.cc schedule.cc staging.cc tactics.cc transfer.cu)
-target_compile_definitions(blockgemm_kernels PRIVATE BLOCKGEMM_CUDA)
-target_link_libraries(blockgemm_kernels PRIVATE absl::cleanup absl::memory CUDA::cudart_static)
+# One set of sources serves CUDA, HIP and the lane model, which each build it with these functions.
+
+set(BLOCKGEMM_PACKINGS kMxfp4 kNvfp4 kMxfp8 kFp8Block kFp8 CACHE INTERNAL "")
+
+# Compiles the kernels of `sources` as `language`: CUDA, HIP or CXX.
+function(blockgemm_add_device_sources target language)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} TARGET_DIRECTORY ${target} PROPERTIES LANGUAGE ${language})
+endfunction()
 
 # Each decoder's kernels get a source file of their own, so that they compile in parallel.
-function(add_kernels target header specialization)
+function(blockgemm_add_kernels target language header specialization)
   string(MAKE_C_IDENTIFIER ${specialization} name)
   file(CONFIGURE OUTPUT ${name}.cu CONTENT "#include \"${header}\"
 namespace blockgemm::gpu { template const void* ${specialization}(int, InputCase); }
 ")
-  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  blockgemm_add_device_sources(${target} ${language} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
 endfunction()
 
-# wgmma exists on sm_90a alone, whatever the other kernels are built for.
-add_library(blockgemm_hopper OBJECT)
-set_target_properties(blockgemm_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
-target_sources(blockgemm_kernels PRIVATE $<TARGET_OBJECTS:blockgemm_hopper>)
+# The host code on the runtime of `vendor`, cuda or hip, and the kernels that every GPU runs.
+function(blockgemm_add_gpu_backend target language vendor)
+  set(host
+    backend.cc cost_model.cc device.cc gemm.cc kernel_table.cc owned.cc pack.cc packed_weight.cc
+    pins.cc runtime.cc schedule.cc staging.cc tactics.cc)
+  set(device prepare.cu transfer.cu)
+  list(TRANSFORM host PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  list(TRANSFORM device PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  target_sources(${target} PRIVATE ${host} ${PROJECT_SOURCE_DIR}/kernels/${vendor}/runtime.cc)
+  target_link_libraries(${target} PRIVATE absl::cleanup absl::memory)
+  if(vendor STREQUAL hip)
+    list(JOIN ARGN , targets)
+    target_compile_definitions(${target} PRIVATE BLOCKGEMM_HIP BLOCKGEMM_HIP_TARGETS="${targets}")
+  endif()
+  blockgemm_add_device_sources(${target} ${language} ${device})
+  foreach(packing IN LISTS BLOCKGEMM_PACKINGS)
+    blockgemm_add_kernels(${target} ${language} kernels/gpu/portable.cuh
+      "PortableKernel<Packing::${packing}>")
+  endforeach()
+endfunction()
 
-foreach(packing kMxfp4 kNvfp4 kMxfp8 kFp8Block kFp8)
-  add_kernels(blockgemm_kernels kernels/gpu/portable.cuh "PortableKernel<Packing::${packing}>")
-  add_kernels(blockgemm_hopper kernels/cuda/wgmma.cuh "WgmmaKernel<Packing::${packing}, Unit::kBf16>")
-endforeach()
-foreach(packing kMxfp4 kFp8Block kFp8)
-  add_kernels(blockgemm_hopper kernels/cuda/wgmma.cuh "WgmmaKernel<Packing::${packing}, Unit::kE4M3>")
-endforeach()
+# Native kernels are compiled for their own architecture alone, whatever the others are built for.
+function(add_native_library target language architecture)
+  add_library(${target} OBJECT)
+  set_target_properties(${target} PROPERTIES ${language}_ARCHITECTURES ${architecture})
+  target_sources(blockgemm_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+if(BLOCKGEMM_CUDA OR BLOCKGEMM_HIP)
+  target_compile_definitions(blockgemm_kernels PRIVATE BLOCKGEMM_GPU)
+endif()
+
+if(BLOCKGEMM_HIP)
+  blockgemm_add_gpu_backend(blockgemm_kernels HIP hip ${CMAKE_HIP_ARCHITECTURES})
+  target_link_libraries(blockgemm_kernels PRIVATE hip::host)
+elseif(BLOCKGEMM_HIP_ON_CUDA)
+  blockgemm_add_gpu_backend(blockgemm_kernels CUDA hip sm_${BLOCKGEMM_HIP_ON_CUDA})
+  target_include_directories(blockgemm_kernels PRIVATE ${PROJECT_SOURCE_DIR}/tests/cross/hip_on_cuda)
+  target_link_libraries(blockgemm_kernels PRIVATE CUDA::cudart_static)
+elseif(BLOCKGEMM_CUDA)
+  blockgemm_add_gpu_backend(blockgemm_kernels CUDA cuda)
+  target_link_libraries(blockgemm_kernels PRIVATE CUDA::cudart_static)
+
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+    add_native_library(blockgemm_hopper CUDA 90a-real)
+    target_compile_definitions(blockgemm_kernels PRIVATE BLOCKGEMM_WGMMA)
+    foreach(packing IN LISTS BLOCKGEMM_PACKINGS)
+      blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/wgmma.cuh
+        "WgmmaKernel<Packing::${packing}, Unit::kBf16>")
+    endforeach()
+    foreach(packing kMxfp4 kFp8Block kFp8)
+      blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/wgmma.cuh
+        "WgmmaKernel<Packing::${packing}, Unit::kE4M3>")
+    endforeach()
+  endif()
+endif()

@@ -85,7 +85,7 @@ class GpuBackend final : public Backend {
   GpuBackend(Device device, Stream stream, DeviceMemory workspace, std::shared_ptr<Pins> pins,
              Staging staging, Stopwatch stopwatch)
       : device_(std::move(device)),
-        info_{absl::StrCat("cuda:", device_.ordinal), device_.model, device_.memory_bytes},
+        info_{absl::StrCat(kVendor, ":", device_.ordinal), device_.model, device_.memory_bytes},
         stream_(std::move(stream)),
         workspace_(std::move(workspace)),
         pins_(std::move(pins)),

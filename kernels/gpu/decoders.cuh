@@ -5,9 +5,9 @@
 // multiply then applies the block scale and takes the power of two out again.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/formats/codec.h"
 #include "kernels/gpu/packed_layout.h"
+#include "kernels/gpu/primitives.cuh"
 
 namespace blockgemm::gpu {
 
@@ -31,8 +31,8 @@ struct Fragment {
 
   BLOCKGEMM_DEVICE static Place PlaceIn(uint32_t warp) {
     constexpr BlockLayout kBlock = LayoutOf(kPacking);
-    return {warp * kBlock.warp_code_bytes() + Lane() * 16,
-            kBlock.code_bytes() + (warp * kLanes + Lane()) * 2 * kRowScales};
+    return {warp * kBlock.warp_code_bytes() + MmaLane() * 16,
+            kBlock.code_bytes() + (warp * kLanes + MmaLane()) * 2 * kRowScales};
   }
 
   // `load` fetches 16 bytes.

@@ -11,14 +11,7 @@ namespace {
 // The runtime loads a kernel when it is first asked about, which would otherwise stall a call.
 absl::Status LoadKernel(const Device& device, const void* kernel) {
   cudaFuncAttributes attributes{};
-  const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
-    cudaGetLastError();
-    return absl::FailedPreconditionError(
-        absl::StrCat("this build has no kernels for ", device.model,
-                     "; configure it with -DCMAKE_CUDA_ARCHITECTURES=", device.architecture));
-  }
-  BLOCKGEMM_RETURN_IF_ERROR(Check(error, "load a kernel"));
+  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
   const int room = device.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
   return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
                "grant a kernel shared memory");
@@ -62,22 +55,15 @@ absl::StatusOr<Device> OpenDevice(int ordinal) {
   int count = 0;
   if (const absl::Status status = Check(cudaGetDeviceCount(&count), "look for GPUs");
       !status.ok()) {
-    return absl::NotFoundError(absl::StrCat("there is no cuda:", ordinal, "; ", status.message()));
+    return absl::NotFoundError(
+        absl::StrCat("there is no ", kVendor, ":", ordinal, "; ", status.message()));
   }
   if (ordinal < 0 || ordinal >= count) {
     return absl::NotFoundError(
-        absl::StrCat("there is no cuda:", ordinal, "; the number of GPUs is ", count));
+        absl::StrCat("there is no ", kVendor, ":", ordinal, "; the number of GPUs is ", count));
   }
   BLOCKGEMM_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), "select the device"));
-  cudaDeviceProp properties{};
-  BLOCKGEMM_RETURN_IF_ERROR(
-      Check(cudaGetDeviceProperties(&properties, ordinal), "describe the device"));
-  Device device{ordinal,
-                properties.name,
-                properties.major * 10 + properties.minor,
-                properties.multiProcessorCount,
-                static_cast<int>(properties.sharedMemPerBlockOptin),
-                static_cast<int64_t>(properties.totalGlobalMem)};
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Device device, DescribeDevice(ordinal));
   BLOCKGEMM_RETURN_IF_ERROR(LoadKernels(device));
   return device;
 }

@@ -2,9 +2,9 @@
 // Every tactic ends here, so tactics that sum alike give the same bits.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/gpu/groups.cuh"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/primitives.cuh"
 #include "kernels/gpu/readers.cuh"
 
 namespace blockgemm::gpu {
@@ -42,9 +42,9 @@ class Finisher {
         multipliers_{columns.multipliers.x * (params.alpha * gain),
                      columns.multipliers.y * (params.alpha * gain)},
         bias_(columns.bias),
-        tokens_(columns.first < params.n ? tile.tokens - Lane() % 4 * 2 : 0),
+        tokens_(columns.first < params.n ? tile.tokens - MmaLane() % 4 * 2 : 0),
         has_second_(columns.first + 1 < params.n),
-        first_(int64_t{tile.first_row + Lane() % 4 * 2} * params.n + columns.first) {}
+        first_(int64_t{tile.first_row + MmaLane() % 4 * 2} * params.n + columns.first) {}
 
   BLOCKGEMM_DEVICE void Octet(int octet, const float2& row_multipliers, const float4& sums) const {
     Token(octet * 8, row_multipliers.x, sums.x, sums.z);

@@ -30,34 +30,6 @@ bool IsAligned(const void* pointer, uintptr_t bytes) {
 
 int Log2(int power_of_two) { return std::countr_zero(static_cast<unsigned>(power_of_two)); }
 
-struct Launch {
-  dim3 grid;
-  int threads = kPrepareWarps * kLanes;
-  int shared_bytes = 0;
-  int cluster = 1;
-  bool starts_early = false;  // Before the previous kernel ends; it then waits where it must.
-};
-
-absl::Status Enqueue(const void* kernel, const Launch& launch, void* params, void* stream) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (launch.starts_early) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (launch.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
-  }
-  const cudaLaunchConfig_t config{launch.grid,
-                                  dim3(launch.threads),
-                                  static_cast<size_t>(launch.shared_bytes),
-                                  static_cast<cudaStream_t>(stream),
-                                  attributes.data(),
-                                  count};
-  return Check(cudaLaunchKernelExC(&config, kernel, &params), "launch a kernel");
-}
-
 template <typename T>
 const T* PartOf(const PackedWeight& weight, int64_t offset) {
   return reinterpret_cast<const T*>(static_cast<const uint8_t*>(weight.data()) + offset);
@@ -127,7 +99,7 @@ Launch SpreadRows(const Device& device, PrepareParams& params) {
     params.slices = std::clamp(row_turns / turns / row_warps, 1, kHeldChunks);
     const bool fits = int64_t{blocks} * params.slices <= device.multiprocessors;
     if (last && !fits) params.slices = 1;
-    if (last || fits) return {.grid = dim3(blocks, params.slices)};
+    if (last || fits) return {dim3(blocks, params.slices), kPrepareWarps * kLanes};
   }
 }
 
@@ -154,7 +126,7 @@ absl::Status EnqueuePrepare(const Device& device, const Variant& variant, Prepar
         Check(cudaMemsetAsync(params.call_largest, 0, 4, static_cast<cudaStream_t>(stream)),
               "clear a call's scale"));
     BLOCKGEMM_RETURN_IF_ERROR(
-        Enqueue(MeasureCallKernel(), {.grid = launch.grid.x}, &params, stream));
+        Enqueue(MeasureCallKernel(), {launch.grid.x, launch.threads}, &params, stream));
   }
   if (variant.fused()) return absl::OkStatus();
   // Blocks without a row are there to prefetch.

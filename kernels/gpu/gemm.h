@@ -16,10 +16,12 @@ namespace blockgemm::gpu {
 struct Device {
   int ordinal = 0;
   std::string model;
-  int architecture = 0;  // 90 for Hopper
+  // 90 for Hopper, 950 for gfx950. 80 for a GPU that runs an older generation's PTX.
+  int architecture = 0;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   int64_t memory_bytes = 0;
+  int wave_lanes = 32;  // Lanes that run a matrix instruction together.
 };
 
 // Describes GPU `ordinal`, makes it current and loads every kernel onto it. NOT_FOUND if it or its
@@ -62,7 +64,7 @@ int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m);
 struct LaunchContext {
   void* workspace = nullptr;  // Aligned to 256 bytes. Its contents do not matter.
   int64_t workspace_bytes = 0;
-  void* stream = nullptr;  // A cudaStream_t of the weight's device, which must be current.
+  void* stream = nullptr;  // A CUDA or HIP stream of the weight's device, which must be current.
 };
 
 // Enqueues one product. It neither allocates nor synchronizes, so a graph can capture it.

@@ -2,9 +2,9 @@
 // that a launch does not depend on them. Call these with whole warps.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/gpu/packed_layout.h"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/primitives.cuh"
 
 namespace blockgemm::gpu {
 

@@ -10,13 +10,15 @@ namespace {
 
 template <Packing kPacking>
 const void* KernelOf(const Variant& variant, InputCase input_case) {
-  if (variant.family == Family::kPortable)
-    return PortableKernel<kPacking>(variant.tile, input_case);
+#ifdef BLOCKGEMM_WGMMA
   if constexpr (HasE4M3Decoder(kPacking)) {
     if (variant.unit == Unit::kE4M3)
       return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile, input_case);
   }
-  return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile, input_case);
+  if (variant.family == Family::kWgmma)
+    return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile, input_case);
+#endif
+  return PortableKernel<kPacking>(variant.tile, input_case);
 }
 
 template <size_t... kIndex>

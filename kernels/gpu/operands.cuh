@@ -10,8 +10,8 @@
 //           16-byte units of a token's 128 bytes are swizzled by the token's low three bits.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/primitives.cuh"
 #include "kernels/gpu/tiles.h"
 
 namespace blockgemm::gpu {

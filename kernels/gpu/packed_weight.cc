@@ -21,7 +21,7 @@ class Uploader {
   Uploader(const Uploader&) = delete;
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader() {
-    if (stream_ != nullptr) cudaStreamDestroy(stream_);
+    if (stream_ != nullptr) (void)cudaStreamDestroy(stream_);
   }
 
   template <typename Container>
@@ -102,7 +102,7 @@ absl::Status PackedWeight::Allocate() {
 }
 
 PackedWeight::~PackedWeight() {
-  if (data_ != nullptr && cudaSetDevice(ordinal_) == cudaSuccess) cudaFree(data_);
+  if (data_ != nullptr && cudaSetDevice(ordinal_) == cudaSuccess) (void)cudaFree(data_);
 }
 
 }  // namespace blockgemm::gpu

@@ -27,9 +27,10 @@ class PortableWarp {
  public:
   // Starts the first loads. Those past the end of K repeat the last tile, which spares branches.
   BLOCKGEMM_DEVICE PortableWarp(const MultiplyParams& params, const TokenTile& tile, int row_tile)
-      : params_(params), tile_(tile), part_(Warp() & (parts() - 1)) {
+      : params_(params), tile_(tile), part_(Wave() & (parts() - 1)) {
     const uint32_t first_row =
-        ((row_tile * kTile.warps + threadIdx.x / kLanes) >> params.k_split_log2) * kWarpTileRows;
+        ((row_tile * kTile.warps + MmaWarp(params_.k_split_log2)) >> params.k_split_log2) *
+        kWarpTileRows;
     // A warp past the last row works on the last block, and stores nothing.
     const int row_block = min(first_row / kBlockRows, params.row_blocks - 1);
     blocks_ = params.blocks +
@@ -39,17 +40,17 @@ class PortableWarp {
     for (int i = 0; i < kAhead; ++i) Request(i, min(part_ + i * parts(), k_tiles() - 1));
 #pragma unroll
     for (int r = 0; r < kTile.warp_tiles; ++r)
-      LoadColumns(r, first_row + r * kWarpRows + Lane() / 4 * 2);
+      LoadColumns(r, first_row + r * kWarpRows + MmaLane() / 4 * 2);
   }
 
   // `operands` starts at the tile's first token.
   BLOCKGEMM_DEVICE void Multiply(const Operands& operands) {
 #pragma unroll
     for (int octet = 0; octet < kTile.octets; ++octet) {
-      const uint8_t* row = operands.values + Token(octet, Lane() / 4) * Bf16RowPitch(k_tiles());
-      x_[octet] = reinterpret_cast<const uint4*>(row) + Lane() % 4;
-      row_multipliers_[octet] = {operands.multipliers[Token(octet, Lane() % 4 * 2)],
-                                 operands.multipliers[Token(octet, Lane() % 4 * 2 + 1)]};
+      const uint8_t* row = operands.values + Token(octet, MmaToken()) * Bf16RowPitch(k_tiles());
+      x_[octet] = reinterpret_cast<const uint4*>(row) + MmaLane() % 4;
+      row_multipliers_[octet] = {operands.multipliers[Token(octet, MmaLane() % 4 * 2)],
+                                 operands.multipliers[Token(octet, MmaLane() % 4 * 2 + 1)]};
     }
 #pragma unroll 1
     for (int k_tile = part_;;) {
@@ -65,7 +66,7 @@ class PortableWarp {
   // The parts take the octets of tokens in turn, each adding up its own from all parts.
   BLOCKGEMM_DEVICE void Finish(float4* partial_sums) const {
     constexpr int kWarpSums = kTile.warp_tiles * kTile.octets * kLanes;
-    float4* const own = partial_sums + threadIdx.x / kLanes * kWarpSums + Lane();
+    float4* const own = partial_sums + MmaWarp(params_.k_split_log2) * kWarpSums + MmaLane();
 #pragma unroll
     for (int quad = 0; quad < kTile.warp_tiles * kTile.octets; ++quad) {
       const float(&sums)[4] = sums_[quad / kTile.octets][quad % kTile.octets];
@@ -129,7 +130,7 @@ class PortableWarp {
       for (int octet = 0; octet < kTile.octets; ++octet) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int token = Token(octet, Lane() % 4 * 2 + i % 2);
+          const int token = Token(octet, MmaLane() % 4 * 2 + i % 2);
           const float scale = x_scales[token * k_tiles() + k_tile] * weights[0].FloatScale();
 #pragma unroll
           for (int r = 0; r < kTile.warp_tiles; ++r) {
@@ -147,7 +148,7 @@ class PortableWarp {
     for (int j = 0; j < 4; ++j) {
       uint4 x[kTile.octets];
 #pragma unroll
-      for (int octet = 0; octet < kTile.octets; ++octet)
+      for (int octet = 0; octet < kTile.octets; octet += kMmaOctets)
         x[octet] = (x_[octet] + k_tile * kTileChunks)[j * 4];
 #pragma unroll
       for (int r = 0; r < kTile.warp_tiles; ++r) {
@@ -157,9 +158,9 @@ class PortableWarp {
               decoder.Bf16(weights[r], 0, j, i), decoder.Bf16(weights[r], 1, j, i),
               decoder.Bf16(weights[r], 0, j, i + 1), decoder.Bf16(weights[r], 1, j, i + 1)};
 #pragma unroll
-          for (int octet = 0; octet < kTile.octets; ++octet) {
+          for (int octet = 0; octet < kTile.octets; octet += kMmaOctets) {
             const uint4& b = x[octet];
-            MmaBf16(sums[r][octet], a, i == 0 ? b.x : b.z, i == 0 ? b.y : b.w);
+            MmaBf16(sums[r], octet, a, i == 0 ? b.x : b.z, i == 0 ? b.y : b.w);
           }
         }
       }
@@ -225,14 +226,13 @@ template <Packing kPacking, int kTileIndex, int kCaseIndex>
 __global__ void __launch_bounds__(kPortableTiles[kTileIndex].warps* kLanes,
                                   kPortableTiles[kTileIndex].blocks_per_multiprocessor())
     Portable(const __grid_constant__ MultiplyParams params) {
-  extern __shared__ __align__(16) uint8_t portable_shared[];
   const PrepareParams& prepare = params.prepare;
   const TokenTile tile = FindTokenTile(prepare.groups, blockIdx.x);
   const int row_tile = blockIdx.z * gridDim.y + blockIdx.y;
   if (tile.tokens <= 0 || row_tile >= params.row_tiles) return;
 
   if constexpr (kPortableTiles[kTileIndex].fused()) {
-    RunFused<kPacking, kTileIndex, InputCase{kCaseIndex}>(params, tile, row_tile, portable_shared);
+    RunFused<kPacking, kTileIndex, InputCase{kCaseIndex}>(params, tile, row_tile, DynamicShared());
   } else {
     PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
     const int64_t first = tile.first_row;
@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(kPortableTiles[kTileIndex].warps* kLanes,
                             prepare.operands.multipliers + first};
     WaitForPreviousKernel();
     warp.Multiply(operands);
-    warp.Finish(reinterpret_cast<float4*>(portable_shared));
+    warp.Finish(reinterpret_cast<float4*>(DynamicShared()));
   }
 }
 
@@ -253,7 +253,7 @@ const void* PortableKernelFor() {
   constexpr int kCompiled = kPortableTiles[kTileIndex].fused() && kOwn
                                 ? kCaseIndex
                                 : static_cast<int>(InputCase::kGeneral);
-  return reinterpret_cast<const void*>(Portable<kPacking, kTileIndex, kCompiled>);
+  return Handle(Portable<kPacking, kTileIndex, kCompiled>);
 }
 
 template <Packing kPacking>

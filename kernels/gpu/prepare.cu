@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <OperandForm kForm, size_t... kCase>
 auto KernelsOf(std::index_sequence<kCase...>) {
-  return std::array{reinterpret_cast<const void*>(Prepare<kForm, kCase>)...};
+  return std::array{Handle(Prepare<kForm, kCase>)...};
 }
 
 }  // namespace
@@ -83,6 +83,6 @@ const void* PrepareKernel(OperandForm form, InputCase input_case) {
   return kernels[static_cast<int>(form)][static_cast<int>(input_case)];
 }
 
-const void* MeasureCallKernel() { return reinterpret_cast<const void*>(MeasureCall); }
+const void* MeasureCallKernel() { return Handle(MeasureCall); }
 
 }  // namespace blockgemm::gpu

@@ -2,10 +2,10 @@
 // row's largest magnitude, the second quantizes.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/formats/recipe.h"
 #include "kernels/gpu/operands.cuh"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/primitives.cuh"
 #include "kernels/gpu/readers.cuh"
 
 namespace blockgemm::gpu {

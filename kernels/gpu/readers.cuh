@@ -2,9 +2,9 @@
 // Past the row's end, or if it does not exist, they read zeros.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
 #include "kernels/formats/codec.h"
 #include "kernels/gpu/params.h"
+#include "kernels/gpu/primitives.cuh"
 #include "kernels/gpu/tiles.h"
 
 namespace blockgemm::gpu {

@@ -8,7 +8,7 @@ namespace blockgemm::gpu {
 
 absl::Status Check(cudaError_t error, std::string_view action) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // Or the next launch would be blamed for it.
+  (void)cudaGetLastError();  // Or the next launch would be blamed for it.
   const std::string message =
       absl::StrCat("could not ", std::string(action), ": ", cudaGetErrorString(error));
   return error == cudaErrorMemoryAllocation ? absl::ResourceExhaustedError(message)

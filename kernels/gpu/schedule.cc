@@ -105,7 +105,9 @@ const std::vector<Variant>& Variants() {
 }
 
 bool Exists(const Device& device, const Variant& variant, Packing packing) {
-  if (variant.family == Family::kPortable) return true;
+  if (variant.family == Family::kPortable) {
+    return variant.k_split * device.wave_lanes <= kPortableTiles[variant.tile].warps * kLanes;
+  }
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   return device.architecture == kHopper && IsCompiled(tile, packing, variant.unit) &&
          MostStages(device, WgmmaShared(tile, packing, variant.unit)) >= 2;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/formats/types.h"
+#include "kernels/gpu/language.cuh"
 #include "kernels/gpu/transfer.h"
 
 namespace blockgemm::gpu {
@@ -49,8 +50,7 @@ absl::Status EnqueueCopy(void* to, const void* from, int64_t bytes, cudaStream_t
   if (bytes == 0) return absl::OkStatus();
   const auto blocks = static_cast<unsigned>(CeilDiv(bytes, kThreads * kTransferAlignment));
   void* arguments[] = {&to, &from, &bytes};
-  return Check(cudaLaunchKernel(reinterpret_cast<const void*>(CopyKernel), blocks, kThreads,
-                                arguments, 0, stream),
+  return Check(cudaLaunchKernel(Handle(CopyKernel), blocks, kThreads, arguments, 0, stream),
                "launch a copy");
 }
 
@@ -59,8 +59,7 @@ absl::Status EnqueueRead(const void* data, int64_t bytes, int max_blocks, cudaSt
   const auto blocks = static_cast<unsigned>(
       std::clamp<int64_t>(CeilDiv<int64_t>(count, kThreads * kWordsInFlight), 1, max_blocks));
   void* arguments[] = {&data, &count};
-  return Check(cudaLaunchKernel(reinterpret_cast<const void*>(ReadKernel), blocks, kThreads,
-                                arguments, 0, stream),
+  return Check(cudaLaunchKernel(Handle(ReadKernel), blocks, kThreads, arguments, 0, stream),
                "launch a read");
 }
 

@@ -3,17 +3,17 @@ blockgemm_add_test(kernels_test
     tactics_test.cc
   LIBRARIES blockgemm_test_support hwy::hwy)
 
-blockgemm_add_test(conformance
-  SOURCES
-    conformance/accuracy_test.cc
-    conformance/determinism_test.cc
-    conformance/harness.cc
-    conformance/known_answers_test.cc
-    conformance/main.cc
-    conformance/options_test.cc
-    conformance/vectors_test.cc
-  LIBRARIES blockgemm_test_support)
+# The lane model runs these too.
+add_library(blockgemm_conformance OBJECT
+  conformance/accuracy_test.cc
+  conformance/determinism_test.cc
+  conformance/harness.cc
+  conformance/known_answers_test.cc
+  conformance/options_test.cc
+  conformance/vectors_test.cc)
+target_link_libraries(blockgemm_conformance PUBLIC blockgemm_test_support)
+blockgemm_add_test(conformance SOURCES conformance/main.cc LIBRARIES blockgemm_conformance)
 
-if(BLOCKGEMM_CUDA)
+if(BLOCKGEMM_CUDA OR BLOCKGEMM_HIP)
   add_subdirectory(gpu)
 endif()

@@ -34,7 +34,7 @@ TEST(OpenBackend, ANamedDeviceIsNeverReplaced) {
   EXPECT_EQ(Must(OpenBackend("cpu"))->device().id, "cpu");
   EXPECT_TRUE(OpenBackend("auto").ok());
   EXPECT_THAT(OpenBackend("cuda:999").status(), IsError(absl::StatusCode::kNotFound, "cuda"));
-  EXPECT_THAT(OpenBackend("hip:0").status(), IsError(absl::StatusCode::kUnimplemented, "hip:0"));
+  EXPECT_THAT(OpenBackend("hip:999").status(), IsError(absl::StatusCode::kNotFound, "hip:999"));
   for (const char* device : {"", "gpu", "cuda", "cuda:", "cuda:-1", "cuda:0x"}) {
     EXPECT_THAT(OpenBackend(device).status(), IsInvalid("auto, cpu, cuda:N")) << device;
   }

@@ -47,7 +47,10 @@ int main(int argc, char** argv) {
     }
   }
   if (device == "cpu" && GTEST_FLAG_GET(filter) == "*") GTEST_FLAG_SET(filter, "-*OnAGpu");
-  if (device.empty() ? !Open("cpu", true) || !Open("cuda:0", false) : !Open(device, true)) return 1;
+  const bool opened = device.empty()
+                          ? Open("cpu", true) && Open("cuda:0", false) && Open("hip:0", false)
+                          : Open(device, true);
+  if (!opened) return 1;
 
   const int result = RUN_ALL_TESTS();
   Backends().clear();  // Before the GPU runtime's own exit handlers.
