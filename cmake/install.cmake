@@ -5,8 +5,21 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/blockgemm)
-# Headers include one another from the repository's root, so they get a root of their own.
-set(header_root ${CMAKE_INSTALL_INCLUDEDIR}/blockgemm)
+
+# In the repository, headers include one another from its root. Installed, they do so through
+# blockgemm/, so that a user's include path gains no folders with names like "client" and "proto".
+function(install_header component header)
+  set(copy ${PROJECT_BINARY_DIR}/installed_headers/${header})
+  string(CONFIGURE [=[
+    file(READ "@PROJECT_SOURCE_DIR@/@header@" text)
+    string(REGEX REPLACE [[#include "(client|kernels|proto)/]] [[#include "blockgemm/\1/]] text "${text}")
+    file(WRITE "@copy@" "${text}")
+  ]=] make_copy @ONLY)
+  install(CODE "${make_copy}" COMPONENT ${component})
+  cmake_path(GET header PARENT_PATH directory)
+  install(FILES ${copy} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/blockgemm/${directory}
+    COMPONENT ${component})
+endfunction()
 
 # Exports blockgemm_NAME as blockgemm::NAME, with the private libraries that it must be linked with.
 function(install_library name)
@@ -14,14 +27,13 @@ function(install_library name)
   set_target_properties(blockgemm_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(blockgemm_${name} INTERFACE $<INSTALL_INTERFACE:cxx_std_20>)
   install(TARGETS blockgemm_${name} ${library_PRIVATE_LIBRARIES} EXPORT ${name} COMPONENT ${name}
-    INCLUDES DESTINATION ${header_root})
+    INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT ${name} NAMESPACE blockgemm:: DESTINATION ${package_directory} COMPONENT ${name})
   install(FILES ${PROJECT_BINARY_DIR}/blockgemm-config.cmake
     ${PROJECT_BINARY_DIR}/blockgemm-config-version.cmake
     DESTINATION ${package_directory} COMPONENT ${name})
   foreach(header IN LISTS library_HEADERS)
-    cmake_path(GET header PARENT_PATH directory)
-    install(FILES ${header} DESTINATION ${header_root}/${directory} COMPONENT ${name})
+    install_header(${name} ${header})
   endforeach()
 endfunction()
 
@@ -35,7 +47,7 @@ install_library(kernels
   HEADERS ${vocabulary} kernels/backend.h kernels/source.h kernels/tactics.h kernels/tuning.h
     kernels/formats/names.h)
 if(BLOCKGEMM_CUDA)
-  install(FILES kernels/gpu/gemm.h DESTINATION ${header_root}/kernels/gpu COMPONENT kernels)
+  install_header(kernels kernels/gpu/gemm.h)
 endif()
 install_library(client
   HEADERS ${vocabulary} client/cpp/client.h proto/messages.h proto/process.h

@@ -2,9 +2,9 @@
 #include <iostream>
 #include <vector>
 
-#include "kernels/backend.h"
-#include "kernels/source.h"
-#include "kernels/tactics.h"
+#include "blockgemm/kernels/backend.h"
+#include "blockgemm/kernels/source.h"
+#include "blockgemm/kernels/tactics.h"
 
 int main() {
   constexpr int64_t kM = 2, kN = 16, kK = 64;

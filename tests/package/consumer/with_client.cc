@@ -2,7 +2,7 @@
 #include <iostream>
 #include <vector>
 
-#include "client/cpp/client.h"
+#include "blockgemm/client/cpp/client.h"
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;

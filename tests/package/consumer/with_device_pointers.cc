@@ -4,9 +4,9 @@
 #include <iostream>
 #include <vector>
 
-#include "kernels/gpu/gemm.h"
-#include "kernels/source.h"
-#include "kernels/tactics.h"
+#include "blockgemm/kernels/gpu/gemm.h"
+#include "blockgemm/kernels/source.h"
+#include "blockgemm/kernels/tactics.h"
 
 int main() {
   namespace gpu = blockgemm::gpu;
