@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/types/span.h"
 #include "client/checkpoint/errors.h"
 #include "kernels/status.h"
 
@@ -29,6 +30,8 @@ constexpr std::array<TypeCode, 7> kTypeCodes = {{{"f2", Scalar::kF16},
                                                  {"V1", Scalar::kBytes},
                                                  {"f1", Scalar::kBytes}}};
 
+constexpr std::array<TypeCode, 2> kIndexCodes = {{{"i4", Scalar::kI32}, {"i8", Scalar::kI64}}};
+
 constexpr size_t kLengthOffset = kNpyMagic.size() + 2;  // After the two bytes of the version.
 
 // The header is a Python dict literal. Returns the text from the start of `key`'s value.
@@ -43,14 +46,17 @@ std::optional<std::string_view> Between(std::string_view text, char open, char c
   return text.substr(1, end - 1);
 }
 
-absl::Status ParseType(std::string_view value, TensorView& tensor) {
+absl::Status ParseType(std::string_view value, NpyHolds holds, TensorView& tensor) {
   const char quote = value.starts_with('"') ? '"' : '\'';
   const std::string_view descr = Between(value, quote, quote).value_or("");
   if (descr.empty()) return Invalid("the .npy header has no plain type; is it a structured array?");
-  const auto* known = std::ranges::find(kTypeCodes, descr.substr(1), &TypeCode::code);
-  if (known == kTypeCodes.end()) {
-    return Invalid("the array's type is '%s'%s; save it as float16, bfloat16, float32 or float64",
-                   descr, descr == "|O" ? ", a pickle" : "");
+  const bool indices = holds == NpyHolds::kIndices;
+  const auto codes = indices ? absl::MakeConstSpan(kIndexCodes) : absl::MakeConstSpan(kTypeCodes);
+  const auto* known = std::ranges::find(codes, descr.substr(1), &TypeCode::code);
+  if (known == codes.end()) {
+    return Invalid("the array's type is '%s'%s; save it as %s", descr,
+                   descr == "|O" ? ", a pickle" : "",
+                   indices ? "int32 or int64" : "float16, bfloat16, float32 or float64");
   }
   tensor.type = known->type;
   tensor.type_name = descr;
@@ -94,10 +100,10 @@ absl::StatusOr<std::string_view> FindHeader(std::string_view bytes) {
 
 }  // namespace
 
-absl::StatusOr<TensorView> ParseNpy(std::string_view bytes) {
+absl::StatusOr<TensorView> ParseNpy(std::string_view bytes, NpyHolds holds) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const std::string_view header, FindHeader(bytes));
   TensorView tensor;
-  BLOCKGEMM_RETURN_IF_ERROR(ParseType(ValueOf(header, "descr"), tensor));
+  BLOCKGEMM_RETURN_IF_ERROR(ParseType(ValueOf(header, "descr"), holds, tensor));
   BLOCKGEMM_ASSIGN_OR_RETURN(tensor.shape, ParseShape(ValueOf(header, "shape")));
   const std::string_view order = ValueOf(header, "fortran_order");
   const bool fortran = order.starts_with("True");

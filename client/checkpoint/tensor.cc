@@ -41,6 +41,10 @@ float LoadFloat(const TensorView& tensor, const char* from) {
       return Load<float>(from, tensor.big_endian);
     case Scalar::kF64:
       return static_cast<float>(Load<double>(from, tensor.big_endian));
+    case Scalar::kI32:
+      return static_cast<float>(Load<int32_t>(from, tensor.big_endian));
+    case Scalar::kI64:
+      return static_cast<float>(Load<int64_t>(from, tensor.big_endian));
     default:  // Plain bytes are read as numbers only where they are scales.
       return DecodeE8M0(byte);
   }
@@ -68,8 +72,8 @@ void Gather(const TensorView& matrix, const char* from, int64_t rows, char* to, 
 }  // namespace
 
 int SizeOf(Scalar type) {
-  if (type == Scalar::kF64) return 8;
-  if (type == Scalar::kF32) return 4;
+  if (type == Scalar::kF64 || type == Scalar::kI64) return 8;
+  if (type == Scalar::kF32 || type == Scalar::kI32) return 4;
   return IsDense(type) ? 2 : 1;
 }
 

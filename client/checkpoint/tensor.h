@@ -12,7 +12,19 @@
 namespace blockgemm::checkpoint {
 
 // kBytes is uint8, or pairs of 4-bit codes. kOther is any type that is listed but never read.
-enum class Scalar : uint8_t { kOther, kBytes, kE4M3, kE5M2, kE8M0, kBf16, kF16, kF32, kF64 };
+enum class Scalar : uint8_t {
+  kOther,
+  kBytes,
+  kE4M3,
+  kE5M2,
+  kE8M0,
+  kI32,
+  kI64,
+  kBf16,
+  kF16,
+  kF32,
+  kF64
+};
 
 int SizeOf(Scalar type);
 // Whether the type is bf16, f16, f32 or f64.

@@ -46,6 +46,17 @@ struct GemmFlags {
 
 absl::Status Gemm(const Client& client, const GemmFlags& flags);
 
+struct FfnFlags {
+  FfnRequest request;  // All but X and the routing.
+  std::string x_path;
+  std::string output_path;
+  std::string expert_ids_path;
+  std::string expert_weights_path;
+  std::optional<double> timeout_seconds;
+};
+
+absl::Status Ffn(const Client& client, const FfnFlags& flags);
+
 struct ProblemFlags {
   std::string weight;  // Or the next three describe one.
   std::optional<Format> format;

@@ -11,7 +11,9 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/commands.h"
 #include "client/cli/perf.h"
+#include "client/cli/server_flags.h"
 #include "kernels/formats/names.h"
+#include "kernels/status.h"
 #include "kernels/version.h"
 
 namespace blockgemm::cli {
@@ -166,6 +168,46 @@ Action DefineGemm(CLI::App& app) {
   return [flags](const Client& client) { return Gemm(client, *flags); };
 }
 
+// CLI11's own map of names would also take the enum's numbers.
+template <typename Enum>
+void AddChoice(CLI::App& app, const std::string& flag, Enum& target,
+               const std::map<std::string, Enum>& choices, const std::string& help) {
+  const auto choose = [&target, choices](const std::string& name) { target = choices.at(name); };
+  app.add_option_function<std::string>(flag, choose, help)->check(CLI::IsMember(choices));
+}
+
+Action DefineFfn(CLI::App& app) {
+  auto flags = std::make_shared<FfnFlags>();
+  FfnRequest& request = flags->request;
+  GatingOptions& gating = request.gating;
+  app.add_option("gate_up", request.gate_up_weight, "A weight of [L, 2 * inner, K]")->required();
+  app.add_option("down", request.down_weight, "A weight of [L, N, inner]")->required();
+  app.add_option("x", flags->x_path, "A .npy file of X, [..., K]")->required();
+  app.add_option("y,-o,--output", flags->output_path, "The .npy file to write Y to")->required();
+  CLI::Option* ids = app.add_option("--expert-ids", flags->expert_ids_path,
+                                    "A .npy file of integers, [..., top_k]; -1 adds nothing");
+  ids->needs(
+      app.add_option("--expert-weights", flags->expert_weights_path, "A .npy file of their weights")
+          ->needs(ids));
+  AddChoice(app, "--gating", gating.function,
+            {{"silu", Gating::kSilu},
+             {"gelu_tanh", Gating::kGeluTanh},
+             {"clamped_swiglu", Gating::kClampedSwiglu}},
+            "By default silu");
+  AddChoice(app, "--gate-layout", gating.layout,
+            {{"halves", GateLayout::kHalves}, {"interleaved", GateLayout::kInterleaved}},
+            "By default halves");
+  app.add_option("--gating-alpha", gating.alpha, "For clamped_swiglu")->capture_default_str();
+  app.add_option("--gating-limit", gating.limit, "For clamped_swiglu")->capture_default_str();
+  AddEnum<DType>(app, "--out-dtype", request.output_type,
+                 "bfloat16, float16 or float32; by default that of X");
+  AddAccumulation(app, request.accumulation);
+  app.add_option("--gate-up-version", request.gate_up_version, "Fail unless it has this version");
+  app.add_option("--down-version", request.down_version, "Likewise");
+  app.add_option("--timeout", flags->timeout_seconds, "In seconds");
+  return [flags](const Client& client) { return Ffn(client, *flags); };
+}
+
 Action DefineTactics(CLI::App& app) {
   auto flags = std::make_shared<ProblemFlags>();
   AddProblem(app, *flags);
@@ -180,7 +222,7 @@ Action DefineTune(CLI::App& app) {
   return [flags](const Client& client) { return Tune(client, *flags); };
 }
 
-Action DefinePerf(CLI::App& app) {
+Action DefinePerf(CLI::App& app, const ServerFlags& server) {
   auto flags = std::make_shared<PerfFlags>();
   LoadShape& load = flags->load;
   AddProblem(app, flags->problem);
@@ -196,18 +238,32 @@ Action DefinePerf(CLI::App& app) {
   app.add_option("--warmup", load.warmup_seconds, "Seconds before that")
       ->check(CLI::Range(0.0, 3600.0));
   app.add_option("--csv", flags->csv_path, "Write the figures to this file too");
-  return [flags, &app](const Client& client) {
-    flags->address = app.get_parent()->get_option("--server")->as<std::string>();
+  return [flags, &server](const Client& client) {
+    flags->server = server;
     return Perf(client, *flags);
   };
+}
+
+void AddServer(CLI::App& app, ServerFlags& flags) {
+  app.add_option("-s,--server", flags.address,
+                 "HOST:PORT or unix:PATH; for replicas, several with commas, or dns:///NAME:PORT")
+      ->capture_default_str();
+  app.add_option("--token-file", flags.token_path,
+                 "Holds the token; by default $BLOCKGEMM_TOKEN does");
+  app.add_flag("--tls", flags.use_tls, "Use TLS; each flag below implies it");
+  TlsOptions& tls = flags.tls;
+  app.add_option("--tls-ca", tls.ca_file, "The server's CA, in place of the system's");
+  app.add_option("--tls-cert", tls.cert_file, "A client certificate");
+  app.add_option("--tls-key", tls.key_file, "Its key");
+  app.add_option("--tls-server-name", tls.server_name, "The name in the server's certificate");
 }
 
 int Main(int argc, char** argv) {
   CLI::App app("The client of a blockgemm server.", "blockgemm");
   app.set_version_flag("-V,--version", std::string(Version()));
   app.require_subcommand(1)->fallthrough();
-  std::string address = "127.0.0.1:50051";
-  app.add_option("-s,--server", address, "HOST:PORT or unix:PATH")->capture_default_str();
+  ServerFlags server;
+  AddServer(app, server);
 
   std::map<const CLI::App*, Action> actions;
   const auto define = [&](const char* name, const char* help, const auto& add_flags) {
@@ -216,17 +272,21 @@ int Main(int argc, char** argv) {
   };
   define("load", "Upload a checkpoint or a .npy file", DefineLoad);
   define("gemm", "Multiply a .npy file by a weight", DefineGemm);
+  define("ffn", "Run a gated feed-forward layer on a .npy file", DefineFfn);
   define("list", "List the weights", DefineList);
   define("delete", "Free weights", DefineDelete);
   define("info", "Show the server's device, memory and limits", DefineInfo);
   define("tactics", "List the kernels that can run a problem", DefineTactics);
   define("tune", "Time those kernels", DefineTune);
-  define("perf", "Measure latency and throughput under load", DefinePerf);
+  define("perf", "Measure latency and throughput under load",
+         [&server](CLI::App& command) { return DefinePerf(command, server); });
   CLI11_PARSE(app, argc, argv);
 
-  const absl::StatusOr<Client> client = Client::Connect(address);
-  const absl::Status status =
-      client.ok() ? actions.at(app.get_subcommands()[0])(*client) : client.status();
+  const absl::Status status = [&]() -> absl::Status {
+    BLOCKGEMM_RETURN_IF_ERROR(server.ReadToken());
+    BLOCKGEMM_ASSIGN_OR_RETURN(const Client client, server.Connect());
+    return actions.at(app.get_subcommands()[0])(client);
+  }();
   if (status.ok()) return 0;
   std::fflush(stdout);
   absl::FPrintF(stderr, "blockgemm: %s: %s\n", absl::StatusCodeToString(status.code()),

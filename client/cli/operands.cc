@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/checkpoint/npy.h"
 #include "client/checkpoint/upload.h"
 #include "kernels/errors.h"
 #include "kernels/status.h"
@@ -50,9 +49,9 @@ bool QuantizedFlags::describes_codes() const {
          scale_layout != Layout::kRowMajor || !global_scale.values.empty();
 }
 
-absl::StatusOr<TensorView> NpyFiles::Open(const std::string& path) {
+absl::StatusOr<TensorView> NpyFiles::Open(const std::string& path, checkpoint::NpyHolds holds) {
   BLOCKGEMM_ASSIGN_OR_RETURN(checkpoint::MappedFile file, checkpoint::MappedFile::Open(path));
-  auto tensor = checkpoint::ParseNpy(file.bytes());
+  auto tensor = checkpoint::ParseNpy(file.bytes(), holds);
   BLOCKGEMM_RETURN_IF_ERROR(InFile(path, tensor.status()));
   files_.push_back(std::move(file));
   return tensor;

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/mapped_file.h"
+#include "client/checkpoint/npy.h"
 #include "client/checkpoint/tensor.h"
 #include "proto/messages.h"
 
@@ -39,7 +40,8 @@ struct QuantizedFlags {
 // Keeps alive the bytes of every tensor that it returns.
 class NpyFiles {
  public:
-  absl::StatusOr<checkpoint::TensorView> Open(const std::string& path);
+  absl::StatusOr<checkpoint::TensorView> Open(
+      const std::string& path, checkpoint::NpyHolds holds = checkpoint::NpyHolds::kValues);
   absl::StatusOr<Tensor> Dense(const std::string& path);
   absl::StatusOr<QuantizedTensor> Quantized(const std::string& path, const QuantizedFlags& flags,
                                             bool is_weight);

@@ -154,7 +154,7 @@ absl::StatusOr<Columns> Measure(const Client& client, const PerfFlags& flags, co
       BLOCKGEMM_RETURN_IF_ERROR(MakeProbe(client, target, query, random, probe));
     }
   }
-  BLOCKGEMM_ASSIGN_OR_RETURN(LoadResult result, RunLoad(flags.address, flags.load, probes));
+  BLOCKGEMM_ASSIGN_OR_RETURN(LoadResult result, RunLoad(flags.server, flags.load, probes));
   if (result.wrong > 0) {
     return absl::DataLossError(
         absl::StrFormat("%d of %d checked answers differ from the same call's answer alone",

@@ -6,11 +6,12 @@
 #include "absl/status/status.h"
 #include "client/cli/commands.h"
 #include "client/cli/perf_load.h"
+#include "client/cli/server_flags.h"
 
 namespace blockgemm::cli {
 
 struct PerfFlags {
-  std::string address;
+  ServerFlags server;
   ProblemFlags problem;  // A described weight is made up, uploaded and deleted again.
   LoadShape load;
   std::string csv_path;

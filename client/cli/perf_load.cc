@@ -66,10 +66,10 @@ class Schedule {
 // One client.
 class Lane {
  public:
-  static absl::StatusOr<Lane> Open(const std::string& address, const LoadShape& shape,
+  static absl::StatusOr<Lane> Open(const ServerFlags& server, const LoadShape& shape,
                                    const ClientProbes& probes) {
     BLOCKGEMM_ASSIGN_OR_RETURN(Client client,
-                               Client::Connect(address, {.shm = shape.transport == "shm-copy"}));
+                               server.Connect(/*shm=*/shape.transport == "shm-copy"));
     Lane lane(std::move(client), probes, shape.depth);
     if (shape.transport == "stream") lane.stream_ = lane.client_.OpenStream();
     if (shape.transport == "shm") BLOCKGEMM_RETURN_IF_ERROR(lane.MoveIntoRegion());
@@ -172,11 +172,11 @@ class Lane {
 
 }  // namespace
 
-absl::StatusOr<LoadResult> RunLoad(const std::string& address, const LoadShape& shape,
+absl::StatusOr<LoadResult> RunLoad(const ServerFlags& server, const LoadShape& shape,
                                    const std::vector<ClientProbes>& probes) {
   std::vector<Lane> lanes;
   for (const ClientProbes& own : probes) {
-    BLOCKGEMM_ASSIGN_OR_RETURN(Lane lane, Lane::Open(address, shape, own));
+    BLOCKGEMM_ASSIGN_OR_RETURN(Lane lane, Lane::Open(server, shape, own));
     lanes.push_back(std::move(lane));
   }
 

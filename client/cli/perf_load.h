@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/cli/server_flags.h"
 #include "client/cpp/client.h"
 
 namespace blockgemm::cli {
@@ -47,7 +48,7 @@ struct LoadResult {
   int64_t wrong = 0;
 };
 
-absl::StatusOr<LoadResult> RunLoad(const std::string& address, const LoadShape& shape,
+absl::StatusOr<LoadResult> RunLoad(const ServerFlags& server, const LoadShape& shape,
                                    const std::vector<ClientProbes>& probes);
 
 }  // namespace blockgemm::cli

@@ -14,8 +14,7 @@ namespace blockgemm::cli {
 absl::Status Info(const Client& client) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const ServerInfo info, client.Info());
   const auto append_name = [](std::string* out, Format format) { out->append(NameOf(format)); };
-  const Limits& limits = info.limits;
-  Print({
+  Table table = {
       {"build", info.build},
       {"instance", info.instance_id},
       {"device", absl::StrFormat("%s (%s, %s)", info.device, info.device_model,
@@ -23,21 +22,11 @@ absl::Status Info(const Client& client) {
       {"formats", absl::StrJoin(info.formats, " ", append_name)},
       {"weights", absl::StrFormat("%d (%s)", info.weight_count, ByteText(info.weight_bytes))},
       {"shared memory", info.shared_memory ? "on" : "off"},
-      {"max_message_bytes", absl::StrCat(limits.max_message_bytes)},
-      {"max_in_flight_bytes", absl::StrCat(limits.max_in_flight_bytes)},
-      {"max_weight_bytes", absl::StrCat(limits.max_weight_bytes)},
-      {"max_upload_bytes", absl::StrCat(limits.max_upload_bytes)},
-      {"max_rpcs", absl::StrCat(limits.max_rpcs)},
-      {"stream_depth", absl::StrCat(limits.stream_depth)},
-      {"max_merge", absl::StrCat(limits.max_merge)},
-      {"max_m", absl::StrCat(limits.max_m)},
-      {"max_n", absl::StrCat(limits.max_n)},
-      {"max_k", absl::StrCat(limits.max_k)},
-      {"max_l", absl::StrCat(limits.max_l)},
-      {"max_shm_regions", absl::StrCat(limits.max_shm_regions)},
-      {"shm_region_bytes", absl::StrCat(limits.shm_region_bytes)},
-      {"max_metric_shapes", absl::StrCat(limits.max_metric_shapes)},
-  });
+  };
+  for (const auto& [name, field] : kLimitFields) {
+    table.push_back({std::string(name), absl::StrCat(info.limits.*field)});
+  }
+  Print(table);
   return absl::OkStatus();
 }
 

@@ -1,143 +1,59 @@
 #include "client/cpp/client.h"
 
-#include <chrono>
+#include <algorithm>
+#include <map>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
-#include "blockgemm/v1/blockgemm.grpc.pb.h"
-#include "client/cpp/rpc.h"
-#include "client/cpp/shared_region.h"
-#include "grpcpp/create_channel.h"
-#include "grpcpp/security/credentials.h"
+#include "absl/time/clock.h"
+#include "client/cpp/replicas.h"
+#include "client/cpp/replicated.h"
+#include "kernels/errors.h"
 #include "kernels/status.h"
 #include "proto/convert.h"
-#include "proto/framing.h"
 
 namespace blockgemm {
 namespace {
 
-using Stub = v1::BlockGemm::Stub;
+using Stub = Connection::Stub;
 
-// How long calls keep to gRPC after the server had no region to give.
-constexpr std::chrono::seconds kRegionRetryInterval(1);
-
-std::shared_ptr<grpc::Channel> OpenChannel(std::string_view address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // Otherwise all clients of a process share one socket, and small calls queue behind uploads.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // The retry filter keeps a copy of what is sent.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // http_proxy would capture even loopback.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // By default the wait for a restarted server grows to two minutes.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  return grpc::CreateCustomChannel(std::string(address), grpc::InsecureChannelCredentials(),
-                                   arguments);
+// Runs `attempt` on every replica at once, and returns how each fared.
+absl::StatusOr<std::vector<Outcome>> OnEvery(Replicas& replicas,
+                                             absl::FunctionRef<absl::Status(Connection&)> attempt) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Replicas::Members members, replicas.Resolve());
+  std::vector<Outcome> outcomes(members.size());
+  AllAtOnce(members.size(), [&](size_t i) {
+    outcomes[i] = {members[i]->address(), attempt(*members[i])};
+  });
+  return outcomes;
 }
 
-}  // namespace
+absl::Status Report(const Replicas& replicas, const std::vector<Outcome>& outcomes) {
+  return replicas.only() != nullptr ? outcomes.front().status : Summarize(outcomes);
+}
 
-struct Client::Connection {
-  Connection(std::string_view address, const ClientOptions& options)
-      : options(options),
-        channel(OpenChannel(address)),
-        stub(channel),
-        calls(channel),
-        uploads(OpenChannel(address)) {}
-
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+template <typename Request, typename Response>
+absl::StatusOr<Response> AskAny(Replicas& replicas,
+                                grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request) {
-    grpc::ClientContext context;
-    SetTimeout(context, options.timeout);
-    Response response;
-    BLOCKGEMM_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
-    return response;
-  }
-
-  absl::StatusOr<std::unique_ptr<Region>> OpenRegion(int64_t input_bytes) {
-    BLOCKGEMM_ASSIGN_OR_RETURN(const auto offer,
-                               Call(&Stub::OpenSharedMemory, v1::OpenSharedMemoryRequest()));
-    return Region::Open(offer.socket(), offer.ticket(), input_bytes);
-  }
-
-  // Null if none can be had now.
-  std::unique_ptr<Region> BorrowRegion() {
-    {
-      const absl::MutexLock lock(&mutex);
-      if (!idle_regions.empty()) {
-        std::unique_ptr<Region> region = std::move(idle_regions.back());
-        idle_regions.pop_back();
-        return region;
-      }
-      if (RegionChannel::Clock::now() < next_open) return nullptr;
-    }
-    if (auto region = OpenRegion(0); region.ok()) return *std::move(region);
-    const absl::MutexLock lock(&mutex);
-    next_open = RegionChannel::Clock::now() + kRegionRetryInterval;
-    return nullptr;
-  }
-
-  // A region whose call is still running is closed, and the server frees it when that is over.
-  void ReturnRegion(std::unique_ptr<Region> region) {
-    const absl::MutexLock lock(&mutex);
-    if (region->state() == RegionChannel::State::kIdle) {
-      idle_regions.push_back(std::move(region));
-    } else if (region->state() == RegionChannel::State::kServerGone) {
-      idle_regions.clear();
-    }
-  }
-
-  const ClientOptions options;
-  const std::shared_ptr<grpc::Channel> channel;
-  Stub stub;
-  const TensorRpcs calls;
-  const TensorRpcs uploads;  // On a socket of their own, which opens at the first upload.
-
-  absl::Mutex mutex;
-  std::vector<std::unique_ptr<Region>> idle_regions ABSL_GUARDED_BY(mutex);
-  RegionChannel::Clock::time_point next_open ABSL_GUARDED_BY(mutex);
-};
-
-Client::Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
-
-absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
-  if (address.empty()) {
-    return absl::InvalidArgumentError("address: is empty; it must be HOST:PORT or unix:PATH");
-  }
-  auto connection = std::make_shared<Connection>(address, options);
-  if (options.shm) {
-    BLOCKGEMM_ASSIGN_OR_RETURN(auto region, connection->OpenRegion(0));
-    connection->ReturnRegion(std::move(region));
-  }
-  return Client(std::move(connection));
+  return replicas.Any([&](Connection& server) { return server.Ask(method, request); });
 }
 
-absl::StatusOr<WeightInfo> Client::Upload(const UploadRequest& request) const {
-  BLOCKGEMM_ASSIGN_OR_RETURN(const auto uploader, BeginUpload(request));
-  return uploader->Finish();
+template <typename Request>
+AnswerTo<Request> CallAny(Replicas& replicas, const Request& request, const CallOptions& options) {
+  if (Connection* server = replicas.only()) return server->Call(request, options);
+  const absl::Time deadline = absl::Now() + options.timeout;
+  return replicas.Any([&](Connection& server) {
+    return server.Call(request, {options.out, deadline - absl::Now()});
+  });
 }
 
-absl::StatusOr<std::unique_ptr<Uploader>> Client::BeginUpload(const UploadRequest& request) const {
-  return connection_->uploads.BeginUpload(request);
-}
-
-absl::StatusOr<WeightInfo> Client::Get(std::string_view name) const {
-  v1::GetWeightsRequest request;
-  request.set_name(std::string(name));
-  BLOCKGEMM_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::GetWeights, request));
-  return Decode(response);
-}
-
-absl::StatusOr<std::vector<WeightInfo>> Client::List(std::string_view prefix) const {
+absl::StatusOr<std::vector<WeightInfo>> ListOn(Connection& server, std::string_view prefix) {
   std::vector<WeightInfo> weights;
   v1::ListWeightsRequest request;
   request.set_prefix(std::string(prefix));
   do {
-    BLOCKGEMM_ASSIGN_OR_RETURN(const auto page, connection_->Call(&Stub::ListWeights, request));
+    BLOCKGEMM_ASSIGN_OR_RETURN(const auto page, server.Ask(&Stub::ListWeights, request));
     for (const v1::WeightInfo& info : page.weights()) {
       BLOCKGEMM_ASSIGN_OR_RETURN(weights.emplace_back(), Decode(info));
     }
@@ -146,57 +62,127 @@ absl::StatusOr<std::vector<WeightInfo>> Client::List(std::string_view prefix) co
   return weights;
 }
 
+}  // namespace
+
+Client::Client(std::shared_ptr<Replicas> replicas) : replicas_(std::move(replicas)) {}
+
+absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(std::vector<std::string> addresses, SplitAddresses(address));
+  BLOCKGEMM_ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options));
+  auto replicas = std::make_shared<Replicas>(std::move(addresses), options, std::move(credentials));
+  const auto keep_a_region = [](Connection& server) -> absl::StatusOr<bool> {
+    BLOCKGEMM_ASSIGN_OR_RETURN(auto region, server.OpenRegion(0));
+    server.ReturnRegion(std::move(region));
+    return true;
+  };
+  if (options.shm) BLOCKGEMM_RETURN_IF_ERROR(replicas->Any(keep_a_region).status());
+  return Client(std::move(replicas));
+}
+
+// Not through BeginUpload, whose replicas go in step: a slow one would leave the others idle.
+absl::StatusOr<WeightInfo> Client::Upload(const UploadRequest& request) const {
+  absl::Mutex mutex;
+  WeightInfo uploaded;
+  const auto upload = [&](Connection& server) -> absl::Status {
+    BLOCKGEMM_ASSIGN_OR_RETURN(const auto uploader, server.uploads().BeginUpload(request));
+    BLOCKGEMM_ASSIGN_OR_RETURN(WeightInfo info, uploader->Finish());
+    const absl::MutexLock lock(&mutex);
+    uploaded = std::move(info);
+    return absl::OkStatus();
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(const auto outcomes, OnEvery(*replicas_, upload));
+  BLOCKGEMM_RETURN_IF_ERROR(Report(*replicas_, outcomes));
+  return uploaded;
+}
+
+absl::StatusOr<std::unique_ptr<Uploader>> Client::BeginUpload(const UploadRequest& request) const {
+  if (const Connection* server = replicas_->only()) return server->uploads().BeginUpload(request);
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Replicas::Members members, replicas_->Resolve());
+  return BeginReplicatedUpload(members, request);
+}
+
+absl::StatusOr<WeightInfo> Client::Get(std::string_view name) const {
+  v1::GetWeightsRequest request;
+  request.set_name(std::string(name));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const auto response, AskAny(*replicas_, &Stub::GetWeights, request));
+  return Decode(response);
+}
+
+// A call can use a weight that any replica has, so a replica that came back empty hides none.
+absl::StatusOr<std::vector<WeightInfo>> Client::List(std::string_view prefix) const {
+  absl::Mutex mutex;
+  std::map<std::string, WeightInfo> by_name;
+  const auto collect = [&](Connection& server) -> absl::Status {
+    BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<WeightInfo> own, ListOn(server, prefix));
+    const absl::MutexLock lock(&mutex);
+    for (const WeightInfo& info : own) by_name.try_emplace(info.name, info);
+    return absl::OkStatus();
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(const auto outcomes, OnEvery(*replicas_, collect));
+  if (std::ranges::none_of(outcomes, &absl::Status::ok, &Outcome::status)) {
+    return Report(*replicas_, outcomes);
+  }
+  std::vector<WeightInfo> weights;
+  for (auto& [name, info] : by_name) weights.push_back(std::move(info));
+  return weights;
+}
+
 absl::Status Client::Delete(std::string_view name) const {
   v1::DeleteWeightsRequest request;
   request.set_name(std::string(name));
-  return connection_->Call(&Stub::DeleteWeights, request).status();
+  const auto remove = [&](Connection& server) {
+    return server.Ask(&Stub::DeleteWeights, request).status();
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto outcomes, OnEvery(*replicas_, remove));
+  // A replica that lacked the weight is as it should be, unless all did.
+  if (!std::ranges::all_of(outcomes, absl::IsNotFound, &Outcome::status)) {
+    for (Outcome& outcome : outcomes) {
+      if (absl::IsNotFound(outcome.status)) outcome.status = absl::OkStatus();
+    }
+  }
+  return Report(*replicas_, outcomes);
 }
 
 absl::StatusOr<GemmResult> Client::Gemm(const GemmRequest& request,
                                         const CallOptions& options) const {
-  std::unique_ptr<Region> region = connection_->options.shm ? connection_->BorrowRegion() : nullptr;
-  if (region != nullptr) {
-    absl::StatusOr<GemmResult> result = region->Gemm(request, {.timeout = options.timeout});
-    if (result.ok()) result = MoveOutput(*std::move(result), options.out);
-    connection_->ReturnRegion(std::move(region));
-    if (!absl::IsResourceExhausted(result.status())) return result;
-  }
-  return connection_->calls.Gemm(request, options);
+  return CallAny(*replicas_, request, options);
 }
 
-std::unique_ptr<GemmStream> Client::OpenStream() const { return connection_->calls.OpenStream(); }
+absl::StatusOr<FfnResult> Client::Ffn(const FfnRequest& request, const CallOptions& options) const {
+  return CallAny(*replicas_, request, options);
+}
+
+std::unique_ptr<GemmStream> Client::OpenStream() const {
+  const Connection* server = replicas_->only();
+  return server != nullptr ? server->calls().OpenStream() : OpenReplicatedStream(*this);
+}
 
 absl::StatusOr<std::unique_ptr<SharedRegion>> Client::OpenRegion(int64_t input_bytes) const {
-  return connection_->OpenRegion(input_bytes);
+  return replicas_->Any([&](Connection& server) { return server.OpenRegion(input_bytes); });
 }
 
 absl::StatusOr<TacticList> Client::ListTactics(const TacticQuery& query) const {
   v1::ListTacticsRequest request;
   Encode(query, *request.mutable_problem());
-  BLOCKGEMM_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ListTactics, request));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const auto response, AskAny(*replicas_, &Stub::ListTactics, request));
   return Decode(response);
 }
 
 absl::StatusOr<std::string> Client::Tune(
     const TacticQuery& query, bool keep,
     const std::function<void(const TuneProgress&)>& on_progress) const {
+  if (keep && replicas_->only() == nullptr) {
+    return Invalid("keep: would change one replica alone; give that replica's own address");
+  }
   v1::TuneRequest request;
   Encode(query, *request.mutable_problem());
   request.set_keep(keep);
-  grpc::ClientContext context;
-  const auto reader = connection_->stub.Tune(&context, request);
-  TuneProgress progress;
-  for (v1::TuneResponse response; reader->Read(&response);) {
-    progress = Decode(response);
-    if (on_progress) on_progress(progress);
-  }
-  BLOCKGEMM_RETURN_IF_ERROR(FromGrpc(reader->Finish()));
-  return progress.best;
+  return replicas_->Any([&](Connection& server) { return server.Tune(request, on_progress); });
 }
 
 absl::StatusOr<ServerInfo> Client::Info() const {
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto response,
-                             connection_->Call(&Stub::GetServerInfo, v1::GetServerInfoRequest()));
+                             AskAny(*replicas_, &Stub::GetServerInfo, v1::GetServerInfoRequest()));
   return Decode(response);
 }
 

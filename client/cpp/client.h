@@ -20,12 +20,23 @@
 
 namespace blockgemm {
 
+// The files hold PEM.
+struct TlsOptions {
+  std::string ca_file;  // What the server's certificate must chain to. Default: the system's roots.
+  std::string cert_file;  // With key_file, for a server that asks for a client certificate.
+  std::string key_file;
+  std::string server_name;  // The name in the server's certificate. Default: the address's host.
+};
+
 struct ClientOptions {
-  // Sends Gemm through shared memory, and over gRPC only when a call does not fit a region. Needs
-  // a server on this host that runs with --shm.
+  // Sends calls through shared memory, and over gRPC only when one does not fit a region. Needs a
+  // server on this host that runs with --shm.
   bool shm = false;
   // For each RPC other than calls, uploads and Tune.
   absl::Duration timeout = absl::Seconds(30);
+  std::string
+      token;  // For a server that runs with --token-file. Without `tls` it travels in clear.
+  std::optional<TlsOptions> tls;
 };
 
 struct CallOptions {
@@ -48,9 +59,11 @@ class Uploader {
 // while its replies go unread. Destroying the stream cancels what is left.
 class GemmStream {
  public:
+  // Only the result of the call's own kind can be OK.
   struct Reply {
     uint64_t id = 0;
-    absl::StatusOr<GemmResult> result;
+    absl::StatusOr<GemmResult> result = absl::StatusOr<GemmResult>();
+    absl::StatusOr<FfnResult> ffn_result = absl::StatusOr<FfnResult>();
   };
 
   virtual ~GemmStream() = default;
@@ -58,6 +71,8 @@ class GemmStream {
   // when the reply has come. If the stream has ended, Finish says why.
   virtual absl::StatusOr<uint64_t> Send(const GemmRequest& request,
                                         const CallOptions& options = {}) = 0;
+  virtual absl::StatusOr<uint64_t> SendFfn(const FfnRequest& request,
+                                           const CallOptions& options = {}) = 0;
   // Calls already sent are still answered.
   virtual void CloseSend() = 0;
   // The next reply, in any order, or nothing once the stream has ended.
@@ -76,12 +91,20 @@ class SharedRegion {
   // Without `options.out`, the result's Y lies in the region and lasts until the next call.
   virtual absl::StatusOr<GemmResult> Gemm(const GemmRequest& request,
                                           const CallOptions& options = {}) = 0;
+  virtual absl::StatusOr<FfnResult> Ffn(const FfnRequest& request,
+                                        const CallOptions& options = {}) = 0;
 };
 
-// Thread-safe. Copies share one connection.
+class Replicas;
+
+// Thread-safe. Copies share their connections.
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. Only `options.shm` makes this wait for the server.
+  //
+  // Several addresses with commas between them, or dns:///NAME:PORT, are replicas. Uploads and
+  // deletes go to all of them, and fail with the address of each that did not take the change.
+  // Calls take turns among them, and move on from one that is unavailable or lacks the weight.
   static absl::StatusOr<Client> Connect(std::string_view address,
                                         const ClientOptions& options = {});
 
@@ -95,6 +118,8 @@ class Client {
 
   absl::StatusOr<GemmResult> Gemm(const GemmRequest& request,
                                   const CallOptions& options = {}) const;
+  // A whole gated feed-forward layer, dense or over routed experts.
+  absl::StatusOr<FfnResult> Ffn(const FfnRequest& request, const CallOptions& options = {}) const;
   std::unique_ptr<GemmStream> OpenStream() const;
   // `input_bytes` of the region are the caller's, and the rest holds Y and copied operands.
   absl::StatusOr<std::unique_ptr<SharedRegion>> OpenRegion(int64_t input_bytes) const;
@@ -108,10 +133,9 @@ class Client {
   absl::StatusOr<ServerInfo> Info() const;
 
  private:
-  struct Connection;
-  explicit Client(std::shared_ptr<Connection> connection);
+  explicit Client(std::shared_ptr<Replicas> replicas);
 
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Replicas> replicas_;
 };
 
 }  // namespace blockgemm

@@ -1,19 +1,22 @@
 // Private to the library.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
+#include "kernels/status.h"
 #include "proto/messages.h"
 
 namespace blockgemm {
 
 // Points `result` at `bytes` of the caller's `out`, or of new memory if `out` is empty, and returns
 // them for Y to be copied to.
-inline absl::StatusOr<uint8_t*> PlaceOutput(size_t bytes, MutableBytes out, GemmResult& result) {
+template <typename Result>
+absl::StatusOr<uint8_t*> PlaceOutput(size_t bytes, MutableBytes out, Result& result) {
   uint8_t* y = out.data();
   if (out.empty()) {
     const std::shared_ptr<uint8_t[]> storage(new uint8_t[bytes]);
@@ -25,6 +28,15 @@ inline absl::StatusOr<uint8_t*> PlaceOutput(size_t bytes, MutableBytes out, Gemm
   }
   result.y.data = {y, bytes};
   return y;
+}
+
+// Copies the Y of a region's result to `out`, or to memory that the result then owns.
+template <typename Result>
+absl::StatusOr<Result> MoveOutput(Result result, MutableBytes out) {
+  const Bytes y = result.y.data;
+  BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t * place, PlaceOutput(y.size(), out, result));
+  std::ranges::copy(y, place);
+  return result;
 }
 
 }  // namespace blockgemm

@@ -1,8 +1,8 @@
 #include "client/cpp/rpc.h"
 
 #include <array>
+#include <concepts>
 #include <utility>
-#include <variant>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
@@ -30,21 +30,23 @@ constexpr size_t kMaxOperandBytes = (size_t{1} << 31) - (size_t{1} << 20);
 grpc::Slice Copy(Bytes bytes) { return {bytes.data(), bytes.size()}; }
 
 // Encodes all but a dense X, which it returns.
-absl::StatusOr<grpc::Slice> EncodeCall(GemmRequest request, v1::GemmRequest& out) {
+template <typename Request, typename Message>
+absl::StatusOr<grpc::Slice> EncodeCall(Request request, Message& out) {
   size_t bytes = 0;
   ForEachOperand(request, [&bytes](Bytes operand) { bytes += operand.size(); });
   if (bytes > kMaxOperandBytes) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the operands take %d bytes; no message can hold over %d", bytes, kMaxOperandBytes));
   }
-  auto* dense = std::get_if<Tensor>(&request.x);
-  const Bytes x = dense == nullptr ? Bytes() : std::exchange(dense->data, Bytes());
+  Bytes* dense = DenseX(request);
+  const Bytes x = dense == nullptr ? Bytes() : std::exchange(*dense, Bytes());
   Encode(request, out);
   return Copy(x);
 }
 
-absl::StatusOr<GemmResult> WithOutput(absl::StatusOr<GemmResult> result, const Payload& y,
-                                      MutableBytes out) {
+template <typename Result>
+absl::StatusOr<Result> WithOutput(absl::StatusOr<Result> result, const Payload& y,
+                                  MutableBytes out) {
   if (!result.ok()) return result;
   BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t * place, PlaceOutput(y.size, out, *result));
   y.CopyTo(place);
@@ -53,9 +55,9 @@ absl::StatusOr<GemmResult> WithOutput(absl::StatusOr<GemmResult> result, const P
 
 class Stream final : public GemmStream {
  public:
-  Stream(grpc::Channel& channel, const RpcMethod& method)
+  Stream(grpc::Channel& channel, const RpcMethod& method, const Credentials& credentials)
       : stream_(internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-            &channel, method, &context_)) {}
+            &channel, method, credentials.Sign(context_))) {}
 
   ~Stream() override {
     if (!status_) context_.TryCancel();
@@ -63,18 +65,11 @@ class Stream final : public GemmStream {
   }
 
   absl::StatusOr<uint64_t> Send(const GemmRequest& request, const CallOptions& options) override {
-    if (closed_) return absl::FailedPreconditionError("the stream is closed for sending");
-    StackMessage<v1::GemmStreamRequest> message;
-    BLOCKGEMM_ASSIGN_OR_RETURN(grpc::Slice x, EncodeCall(request, *message->mutable_gemm()));
-    const uint64_t id = next_id_++;
-    message->set_id(id);
-    EncodeTimeout(options.timeout, *message);
-    if (!options.out.empty()) {
-      const absl::MutexLock lock(&mutex_);
-      outputs_[id] = options.out;
-    }
-    if (stream_->Write(Join(*message, kStreamX, std::move(x)))) return id;
-    return absl::UnavailableError("the stream has ended");
+    return Write(request, options);
+  }
+
+  absl::StatusOr<uint64_t> SendFfn(const FfnRequest& request, const CallOptions& options) override {
+    return Write(request, options);
   }
 
   void CloseSend() override {
@@ -86,9 +81,16 @@ class Stream final : public GemmStream {
     if (status_ || !stream_->Read(&wire)) return std::nullopt;
     StackMessage<v1::GemmStreamResponse> message;
     Payload y;
-    const absl::Status parsed = Split(wire, kStreamY, *message, y);
+    const absl::Status parsed = Split(wire, *message, y);
     const MutableBytes out = TakeOutput(message->id());
-    return Reply{message->id(), parsed.ok() ? WithOutput(Decode(*message), y, out) : parsed};
+    if (!parsed.ok() || message->has_error()) {
+      const absl::Status failure = parsed.ok() ? Decode(message->error()) : parsed;
+      return Reply{message->id(), failure, failure};
+    }
+    if (message->has_ffn()) {
+      return Reply{.id = message->id(), .ffn_result = WithOutput(Decode(message->ffn()), y, out)};
+    }
+    return Reply{message->id(), WithOutput(Decode(message->gemm()), y, out)};
   }
 
   absl::Status Finish() override {
@@ -101,6 +103,23 @@ class Stream final : public GemmStream {
   }
 
  private:
+  template <typename Request>
+  absl::StatusOr<uint64_t> Write(const Request& request, const CallOptions& options) {
+    using Kind = CallKind<Request>;
+    if (closed_) return absl::FailedPreconditionError("the stream is closed for sending");
+    StackMessage<v1::GemmStreamRequest> message;
+    BLOCKGEMM_ASSIGN_OR_RETURN(grpc::Slice x, EncodeCall(request, Kind::In(*message)));
+    const uint64_t id = next_id_++;
+    message->set_id(id);
+    EncodeTimeout(options.timeout, *message);
+    if (!options.out.empty()) {
+      const absl::MutexLock lock(&mutex_);
+      outputs_[id] = options.out;
+    }
+    if (stream_->Write(Join(*message, Kind::kXInStream, std::move(x)))) return id;
+    return absl::UnavailableError("the stream has ended");
+  }
+
   MutableBytes TakeOutput(uint64_t id) {
     const absl::MutexLock lock(&mutex_);
     const auto node = outputs_.extract(id);
@@ -118,9 +137,9 @@ class Stream final : public GemmStream {
 
 class ChunkedUploader final : public Uploader {
  public:
-  ChunkedUploader(grpc::Channel& channel, const RpcMethod& method)
-      : writer_(internal::ClientWriterFactory<ByteBuffer>::Create(&channel, method, &context_,
-                                                                  &response_)) {}
+  ChunkedUploader(grpc::Channel& channel, const RpcMethod& method, const Credentials& credentials)
+      : writer_(internal::ClientWriterFactory<ByteBuffer>::Create(
+            &channel, method, credentials.Sign(context_), &response_)) {}
 
   ~ChunkedUploader() override {
     if (status_) return;
@@ -169,34 +188,41 @@ void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {
   context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
 }
 
-TensorRpcs::TensorRpcs(std::shared_ptr<grpc::Channel> channel)
+TensorRpcs::TensorRpcs(std::shared_ptr<grpc::Channel> channel, Credentials credentials)
     : channel_(std::move(channel)),
+      credentials_(std::move(credentials)),
       gemm_("/blockgemm.v1.BlockGemm/Gemm", RpcMethod::NORMAL_RPC, channel_),
+      ffn_("/blockgemm.v1.BlockGemm/Ffn", RpcMethod::NORMAL_RPC, channel_),
       stream_("/blockgemm.v1.BlockGemm/GemmStream", RpcMethod::BIDI_STREAMING, channel_),
       upload_("/blockgemm.v1.BlockGemm/UploadWeights", RpcMethod::CLIENT_STREAMING, channel_) {}
 
-absl::StatusOr<GemmResult> TensorRpcs::Gemm(const GemmRequest& request,
-                                            const CallOptions& options) const {
-  StackMessage<v1::GemmRequest> message;
+template <typename Request>
+AnswerTo<Request> TensorRpcs::Call(const Request& request, const CallOptions& options) const {
+  using Kind = CallKind<Request>;
+  StackMessage<typename Kind::Message> message;
   BLOCKGEMM_ASSIGN_OR_RETURN(grpc::Slice x, EncodeCall(request, *message));
   grpc::ClientContext context;
   SetTimeout(context, options.timeout);
   ByteBuffer wire;
   BLOCKGEMM_RETURN_IF_ERROR(FromGrpc(internal::BlockingUnaryCall(
-      channel_.get(), gemm_, &context, Join(*message, kUnaryX, std::move(x)), &wire)));
-  StackMessage<v1::GemmResponse> response;
+      channel_.get(), std::same_as<Request, FfnRequest> ? ffn_ : gemm_, credentials_.Sign(context),
+      Join(*message, Kind::kX, std::move(x)), &wire)));
+  StackMessage<typename Kind::Response> response;
   Payload y;
-  BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kUnaryY, *response, y));
+  BLOCKGEMM_RETURN_IF_ERROR(Split(wire, Kind::kY, *response, y));
   return WithOutput(Decode(*response), y, options.out);
 }
 
+template AnswerTo<GemmRequest> TensorRpcs::Call(const GemmRequest&, const CallOptions&) const;
+template AnswerTo<FfnRequest> TensorRpcs::Call(const FfnRequest&, const CallOptions&) const;
+
 std::unique_ptr<GemmStream> TensorRpcs::OpenStream() const {
-  return std::make_unique<Stream>(*channel_, stream_);
+  return std::make_unique<Stream>(*channel_, stream_, credentials_);
 }
 
 absl::StatusOr<std::unique_ptr<Uploader>> TensorRpcs::BeginUpload(
     const UploadRequest& request) const {
-  auto uploader = std::make_unique<ChunkedUploader>(*channel_, upload_);
+  auto uploader = std::make_unique<ChunkedUploader>(*channel_, upload_, credentials_);
   v1::UploadWeightsRequest message;
   Encode(request, *message.mutable_header());
   BLOCKGEMM_RETURN_IF_ERROR(uploader->Send(message, {}));

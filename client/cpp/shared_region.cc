@@ -53,7 +53,8 @@ absl::Status Region::Await(Clock::time_point deadline) {
   return absl::DeadlineExceededError("the call timed out");
 }
 
-absl::StatusOr<MutableBytes> Region::Place(GemmRequest& request) const {
+template <typename Request>
+absl::StatusOr<MutableBytes> Region::Place(Request& request) const {
   // Operands in the last result split the free part in two. Taking the larger side lets a chain of
   // calls alternate between them.
   const size_t start = std::min(Aligned(input_bytes_), data_.size());
@@ -84,22 +85,24 @@ absl::StatusOr<MutableBytes> Region::Place(GemmRequest& request) const {
   return room;
 }
 
-absl::StatusOr<GemmResult> Region::Gemm(const GemmRequest& request, const CallOptions& options) {
+template <typename Request>
+AnswerTo<Request> Region::Call(const Request& request, const CallOptions& options) {
   const Clock::time_point deadline = DeadlineAfter(options.timeout);
   // A call that timed out may still be writing its Y.
   if (state_ != State::kIdle) BLOCKGEMM_RETURN_IF_ERROR(Await(deadline));
 
-  placed_ = request;
-  BLOCKGEMM_ASSIGN_OR_RETURN(const MutableBytes room, Place(placed_));
+  Request& placed = std::get<Request>(placed_) = request;
+  BLOCKGEMM_ASSIGN_OR_RETURN(const MutableBytes room, Place(placed));
   StackMessage<v1::GemmStreamRequest> message;
-  Encode(placed_, *message->mutable_gemm(), data_);
-  v1::RegionSpan& output = *message->mutable_gemm()->mutable_output();
+  auto& call = CallKind<Request>::In(*message);
+  Encode(placed, call, data_);
+  v1::RegionSpan& output = *call.mutable_output();
   output.set_offset(room.data() - data_.data());
   output.set_size(std::ssize(room));
   EncodeTimeout(options.timeout, *message);
   message->SerializeToString(&serialized_);
   if (!channel_->Submit(serialized_)) {
-    return absl::ResourceExhaustedError("the call's options are too long for a region");
+    return absl::ResourceExhaustedError("the call's options or routing are too long for a region");
   }
   BLOCKGEMM_RETURN_IF_ERROR(Await(deadline));
 
@@ -108,16 +111,20 @@ absl::StatusOr<GemmResult> Region::Gemm(const GemmRequest& request, const CallOp
   if (!response->ParseFromArray(reply.data(), static_cast<int>(reply.size()))) {
     return absl::DataLossError("the region's reply was overwritten");
   }
-  absl::StatusOr<GemmResult> result = Decode(*response, data_);
+  AnswerTo<Request> result = CallKind<Request>::From(*response, data_);
   if (!result.ok() || options.out.empty()) return result;
   return MoveOutput(*std::move(result), options.out);
 }
 
-absl::StatusOr<GemmResult> MoveOutput(GemmResult result, MutableBytes out) {
-  const Bytes y = result.y.data;
-  BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t * place, PlaceOutput(y.size(), out, result));
-  std::ranges::copy(y, place);
-  return result;
+template AnswerTo<GemmRequest> Region::Call(const GemmRequest&, const CallOptions&);
+template AnswerTo<FfnRequest> Region::Call(const FfnRequest&, const CallOptions&);
+
+absl::StatusOr<GemmResult> Region::Gemm(const GemmRequest& request, const CallOptions& options) {
+  return Call(request, options);
+}
+
+absl::StatusOr<FfnResult> Region::Ffn(const FfnRequest& request, const CallOptions& options) {
+  return Call(request, options);
 }
 
 }  // namespace blockgemm

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <tuple>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/call_kind.h"
 #include "client/cpp/client.h"
 #include "client/cpp/region_channel.h"
 
@@ -18,8 +20,11 @@ class Region final : public SharedRegion {
                                                       int64_t input_bytes);
 
   MutableBytes input() const override { return data_.first(input_bytes_); }
-  // RESOURCE_EXHAUSTED if the call does not fit.
   absl::StatusOr<GemmResult> Gemm(const GemmRequest& request, const CallOptions& options) override;
+  absl::StatusOr<FfnResult> Ffn(const FfnRequest& request, const CallOptions& options) override;
+  // Either of those. RESOURCE_EXHAUSTED if the call does not fit.
+  template <typename Request>
+  AnswerTo<Request> Call(const Request& request, const CallOptions& options);
 
   // What the last call left behind: an answer, a call that outlasted its deadline, or no server.
   RegionChannel::State state() const { return state_; }
@@ -29,18 +34,16 @@ class Region final : public SharedRegion {
 
   absl::Status Await(RegionChannel::Clock::time_point deadline);
   // Copies in the operands that lie elsewhere, and returns the room that is left for Y.
-  absl::StatusOr<MutableBytes> Place(GemmRequest& request) const;
+  template <typename Request>
+  absl::StatusOr<MutableBytes> Place(Request& request) const;
 
   const std::unique_ptr<RegionChannel> channel_;
   const MutableBytes data_;
   const size_t input_bytes_;
   RegionChannel::State state_ = RegionChannel::State::kIdle;
   // Kept between calls for their capacity.
-  GemmRequest placed_;
+  std::tuple<GemmRequest, FfnRequest> placed_;
   std::string serialized_;
 };
-
-// Copies the Y of a region's result to `out`, or to memory that the result then owns.
-absl::StatusOr<GemmResult> MoveOutput(GemmResult result, MutableBytes out);
 
 }  // namespace blockgemm

@@ -1,2 +1,3 @@
-blockgemm_add_test(client_test SOURCES client_test.cc LIBRARIES blockgemm_test_server)
+blockgemm_add_test(client_test SOURCES client_test.cc replicas_test.cc
+  LIBRARIES blockgemm_proto blockgemm_test_server)
 target_compile_options(client_test PRIVATE -O0)

@@ -1,0 +1,23 @@
+// How the command reaches its server.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/client.h"
+
+namespace blockgemm::cli {
+
+struct ServerFlags {
+  std::string address = "127.0.0.1:50051";
+  std::string token_path;
+  std::string token;  // Never a flag, which other users of the host could read.
+  bool use_tls = false;
+  TlsOptions tls;
+
+  // From the file, or else the environment. Only once, since the file may be a pipe.
+  absl::Status ReadToken();
+  absl::StatusOr<Client> Connect(bool shm = false) const;
+};
+
+}  // namespace blockgemm::cli

@@ -1,0 +1,174 @@
+#include "client/cpp/replicated.h"
+
+#include <algorithm>
+#include <concepts>
+#include <deque>
+#include <list>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+
+namespace blockgemm {
+namespace {
+
+class ReplicatedUploader final : public Uploader {
+ public:
+  explicit ReplicatedUploader(const Replicas::Members& members) : uploaders_(members.size()) {
+    for (const auto& member : members) outcomes_.push_back({member->address()});
+  }
+
+  absl::Status Begin(const Replicas::Members& members, const UploadRequest& request) {
+    return Step([&](size_t i) -> absl::Status {
+      BLOCKGEMM_ASSIGN_OR_RETURN(uploaders_[i], members[i]->uploads().BeginUpload(request));
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Write(UploadPart part, int64_t offset, Bytes data) override {
+    if (finished_) return absl::FailedPreconditionError("the upload has finished");
+    return Step([&](size_t i) { return uploaders_[i]->Write(part, offset, data); });
+  }
+
+  absl::StatusOr<WeightInfo> Finish() override {
+    finished_ = true;
+    Step([&](size_t i) { return uploaders_[i]->Finish().status(); }).IgnoreError();
+    BLOCKGEMM_RETURN_IF_ERROR(Summarize(outcomes_));
+    return uploaders_.front()->Finish();
+  }
+
+ private:
+  // On each replica that has not failed yet. OK if one is left.
+  absl::Status Step(absl::FunctionRef<absl::Status(size_t)> step) {
+    AllAtOnce(outcomes_.size(), [&](size_t i) {
+      if (outcomes_[i].status.ok()) outcomes_[i].status = step(i);
+    });
+    const bool any_left = std::ranges::any_of(outcomes_, &absl::Status::ok, &Outcome::status);
+    return any_left ? absl::OkStatus() : Summarize(outcomes_);
+  }
+
+  std::vector<std::unique_ptr<Uploader>> uploaders_;
+  std::vector<Outcome> outcomes_;
+  bool finished_ = false;
+};
+
+class ReplicatedStream final : public GemmStream {
+ public:
+  explicit ReplicatedStream(Client client) : client_(std::move(client)) {
+    for (int i = 0; i < kThreads; ++i) workers_.emplace_back([this] { Work(); });
+  }
+
+  ~ReplicatedStream() override {
+    const absl::MutexLock lock(&mutex_);
+    waiting_.clear();
+    closed_ = true;
+    changed_.SignalAll();
+  }
+
+  absl::StatusOr<uint64_t> Send(const GemmRequest& request, const CallOptions& options) override {
+    return Enqueue(request, options);
+  }
+
+  absl::StatusOr<uint64_t> SendFfn(const FfnRequest& request, const CallOptions& options) override {
+    return Enqueue(request, options);
+  }
+
+  void CloseSend() override {
+    const absl::MutexLock lock(&mutex_);
+    closed_ = true;
+    changed_.SignalAll();
+  }
+
+  std::optional<Reply> Receive() override {
+    const absl::MutexLock lock(&mutex_);
+    while (replies_.empty() && (!closed_ || received_ < sent_)) changed_.Wait(&mutex_);
+    if (replies_.empty()) return std::nullopt;
+    Reply reply = std::move(replies_.front());
+    replies_.pop_front();
+    ++received_;
+    changed_.SignalAll();
+    return reply;
+  }
+
+  absl::Status Finish() override {
+    CloseSend();
+    while (Receive()) continue;
+    return absl::OkStatus();
+  }
+
+ private:
+  static constexpr int kThreads = 8;
+  static constexpr uint64_t kMaxInFlight = 256;  // The largest Limits::stream_depth.
+
+  template <typename Request>
+  absl::StatusOr<uint64_t> Enqueue(Request request, const CallOptions& options) {
+    const absl::Time deadline = absl::Now() + options.timeout;
+    const auto copies = std::make_shared<std::list<std::vector<uint8_t>>>();
+    ForEachOperand(request, [&copies](Bytes& operand) {
+      operand = copies->emplace_back(operand.begin(), operand.end());
+    });
+
+    const absl::MutexLock lock(&mutex_);
+    if (closed_) return absl::FailedPreconditionError("the stream is closed for sending");
+    while (sent_ - received_ >= kMaxInFlight || std::ssize(waiting_) >= kThreads)
+      changed_.Wait(&mutex_);
+    waiting_.emplace_back(
+        [this, id = sent_, request = std::move(request), copies, out = options.out, deadline] {
+          const CallOptions left = {out, deadline - absl::Now()};
+          if constexpr (std::same_as<Request, FfnRequest>) {
+            return Reply{.id = id, .ffn_result = client_.Ffn(request, left)};
+          } else {
+            return Reply{.id = id, .result = client_.Gemm(request, left)};
+          }
+        });
+    changed_.SignalAll();
+    return sent_++;
+  }
+
+  // Empty once there will be no more.
+  std::function<Reply()> TakeCall() {
+    const absl::MutexLock lock(&mutex_);
+    while (waiting_.empty() && !closed_) changed_.Wait(&mutex_);
+    if (waiting_.empty()) return {};
+    std::function<Reply()> call = std::move(waiting_.front());
+    waiting_.pop_front();
+    changed_.SignalAll();
+    return call;
+  }
+
+  void Work() {
+    while (const std::function<Reply()> call = TakeCall()) {
+      Reply reply = call();
+      const absl::MutexLock lock(&mutex_);
+      replies_.push_back(std::move(reply));
+      changed_.SignalAll();
+    }
+  }
+
+  const Client client_;
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  std::deque<std::function<Reply()>> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Reply> replies_ ABSL_GUARDED_BY(mutex_);
+  uint64_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t received_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::jthread> workers_;  // Last, so that they are joined first.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Uploader>> BeginReplicatedUpload(const Replicas::Members& members,
+                                                                const UploadRequest& request) {
+  auto uploader = std::make_unique<ReplicatedUploader>(members);
+  BLOCKGEMM_RETURN_IF_ERROR(uploader->Begin(members, request));
+  return uploader;
+}
+
+std::unique_ptr<GemmStream> OpenReplicatedStream(Client client) {
+  return std::make_unique<ReplicatedStream>(std::move(client));
+}
+
+}  // namespace blockgemm

@@ -1,0 +1,20 @@
+// Uploads and streams that span several replicas. Private to the library.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/client.h"
+#include "client/cpp/replicas.h"
+
+namespace blockgemm {
+
+// Goes on for as long as one replica takes the bytes. Finish reports those that dropped out.
+absl::StatusOr<std::unique_ptr<Uploader>> BeginReplicatedUpload(const Replicas::Members& members,
+                                                                const UploadRequest& request);
+
+// A gRPC stream would tie its calls to one server, and lose them with it. This one makes each call
+// through `client`, several at a time.
+std::unique_ptr<GemmStream> OpenReplicatedStream(Client client);
+
+}  // namespace blockgemm

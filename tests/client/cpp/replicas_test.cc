@@ -1,0 +1,114 @@
+// One client of two servers. tests/client/python/test_replicas.py kills a real process under load.
+#include "client/cpp/replicas.h"
+
+#include <set>
+
+#include "tests/server/test_server.h"
+
+namespace blockgemm::test {
+namespace {
+
+using testing::AllOf;
+using testing::Each;
+using testing::HasSubstr;
+using testing::Not;
+
+class TwoReplicas : public testing::Test {
+ protected:
+  // Twice, since they take turns.
+  void ExpectAnswers(const GemmRequest& request) const {
+    for (int i = 0; i < 2; ++i) EXPECT_THAT(ValuesOf(Must(client_.Gemm(request))), Each(192));
+  }
+
+  TestServer a_;
+  TestServer b_;
+  const std::string address_a_ = a_.server->addresses().front();
+  const std::string address_b_ = b_.server->addresses().front();
+  const Client client_ = Must(Client::Connect(address_a_ + ", " + address_b_));
+  const TestWeight ones_ = Ones(ShapeOf(Format::kMxfp4, 8, 32));
+  const Constant x_{1, 32, 6};
+};
+
+TEST_F(TwoReplicas, ChangesReachBothAndCallsTakeTurns) {
+  const WeightInfo info = Must(client_.Upload(UploadOf("w", ones_)));
+  EXPECT_EQ(Must(Must(client_.BeginUpload(UploadOf("v", ones_)))->Finish()).version, info.version);
+  const size_t before = a_.backend.launches().size();
+  for (int i = 0; i < 5; ++i) ExpectAnswers(x_.On("w"));
+  EXPECT_EQ(a_.backend.launches().size() - before, 5);
+  Must(client_.Delete("w"));
+  for (const TestServer* host : {&a_, &b_}) {
+    EXPECT_EQ(Must(host->client.Get("v")).version, info.version);
+    EXPECT_EQ(Must(host->client.List()).size(), 1);
+  }
+}
+
+TEST_F(TwoReplicas, ACallFindsTheOneThatHasTheWeightOrItsVersion) {
+  GemmRequest request = x_.On("w");
+  request.version = a_.UploadOnes("w", 8, 32).version;
+  ExpectAnswers(request);
+  b_.Upload("w", ones_.options.shape);
+  ExpectAnswers(request);
+
+  b_.UploadOnes("v", 8, 32);
+  EXPECT_EQ(Must(client_.List()).size(), 2);
+  Must(client_.Delete("v"));
+  EXPECT_THAT(client_.Delete("v"), IsError(StatusCode::kNotFound));
+  EXPECT_THAT(client_.Gemm(x_.On("v")).status(), IsError(StatusCode::kNotFound));
+}
+
+TEST_F(TwoReplicas, AChangeNamesTheReplicaThatMissedIt) {
+  a_.server.reset();
+  const auto uploader = Must(client_.BeginUpload(UploadOf("v", ones_)));
+  for (const absl::Status& status : {client_.Upload(UploadOf("w", ones_)).status(),
+                                     uploader->Finish().status(), client_.Delete("v")}) {
+    EXPECT_THAT(status, IsError(StatusCode::kUnavailable));
+    EXPECT_THAT(status.ToString(), AllOf(HasSubstr("1 of 2 replicas failed: " + address_a_),
+                                         Not(HasSubstr(address_b_))));
+  }
+  EXPECT_EQ(Must(client_.List()).size(), 1);
+  ExpectAnswers(x_.On("w"));
+}
+
+TEST_F(TwoReplicas, AStreamCopiesItsOperandsAndOutlivesAReplica) {
+  Must(client_.Upload(UploadOf("w", ones_)));
+  const auto stream = client_.OpenStream();
+  for (int i = 0; i < 40; ++i) {
+    if (i == 20) a_.server.reset();
+    Must(stream->Send(Constant(1, 32, static_cast<float>(6 << i % 8)).On("w")));
+  }
+  stream->CloseSend();
+  std::set<uint64_t> ids;
+  while (const auto reply = stream->Receive()) {
+    EXPECT_THAT(ValuesOf(Must(reply->result)), Each(192 << reply->id % 8));
+    ids.insert(reply->id);
+  }
+  EXPECT_EQ(ids.size(), 40);
+  Must(stream->Finish());
+}
+
+TEST_F(TwoReplicas, ANameIsLookedUpAgainOnceItsHostsFail) {
+  std::atomic<const std::string*> host = &address_a_;
+  Replicas replicas({"dns:///pool:1"}, {}, Must(Credentials::Load({})),
+                    [&host](const std::string&) { return std::vector<Endpoint>{{*host}}; });
+  const auto call = [&] {
+    return replicas.Any([&](Connection& server) { return server.Call(x_.On("w"), {}); }).status();
+  };
+  b_.UploadOnes("w", 8, 32);
+  EXPECT_THAT(call(), IsError(StatusCode::kNotFound));
+  host = &address_b_;
+  Eventually([&] { return call().ok(); });
+  EXPECT_EQ(Must(replicas.Resolve()).size(), 1);
+}
+
+TEST_F(TwoReplicas, ANameResolvesAndABadAddressIsRefused) {
+  const std::string port = address_a_.substr(address_a_.rfind(':'));
+  Must(Must(Client::Connect("dns:///localhost" + port)).Upload(UploadOf("w", ones_)));
+  Must(a_.client.Get("w"));
+  for (const char* address : {"", "localhost:1,", "dns:///localhost", "dns:///localhost:70000"}) {
+    EXPECT_THAT(Client::Connect(address).status(), IsInvalid("address"));
+  }
+  EXPECT_THAT(client_.Tune({.weight = "w"}, /*keep=*/true).status(), IsInvalid("keep"));
+}
+
+}  // namespace
+}  // namespace blockgemm::test
