@@ -1,7 +1,5 @@
 import os
-import re
 import time
-import urllib.request
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ X = normal(3, 64)
 
 def test_calls_make_no_rpc(shm_client, monkeypatch):
     shm_client.upload("w", W, format="mxfp4")
-    monkeypatch.setattr(shm_client, "_open_stub", object())
+    monkeypatch.setattr(shm_client._replicas.only, "stub", object())
     assert_close(shm_client.gemm("w", X), product(X, W, "mxfp4"))
     assert_close(shm_client.gemm("w", X, c=np.ones((3, 48), F32)), product(X, W, "mxfp4") + 1)
 
@@ -68,9 +66,8 @@ def test_a_timeout_frees_its_region_while_its_error_is_kept(start_server, option
         client.upload("w", W, format="mxfp4")
         with pytest.raises(blockgemm.Error, match="DEADLINE_EXCEEDED") as kept:
             client.gemm("w", X, timeout=0, **options)
-        scrape = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         patience = time.monotonic() + 30
-        while not re.search(rb"\nblockgemm_shm_regions 0\n", scrape(server.metrics_url).read()):
+        while server.metric("blockgemm_shm_regions") > 0:
             assert time.monotonic() < patience, kept
             time.sleep(0.01)
         assert_close(client.gemm("w", X), product(X, W, "mxfp4"))

@@ -1,10 +1,11 @@
 """Block-scaled FP4 and FP8 matrix products on a blockgemm server. Start at `Client`."""
 
 from blockgemm._client import Client
-from blockgemm._errors import Error
+from blockgemm._errors import Error, ReplicaError
 from blockgemm._options import Activation, Divisor, Multiplier
 from blockgemm._quantized import Quantized
 from blockgemm._results import (
+    FfnResult,
     Measurement,
     Result,
     ServerInfo,
@@ -13,6 +14,7 @@ from blockgemm._results import (
     WeightInfo,
     WeightShape,
 )
+from blockgemm._security import Tls
 from blockgemm._shm import InPlaceCall
 
 __all__ = [
@@ -20,14 +22,17 @@ __all__ = [
     "Client",
     "Divisor",
     "Error",
+    "FfnResult",
     "InPlaceCall",
     "Measurement",
     "Multiplier",
     "Quantized",
+    "ReplicaError",
     "Result",
     "ServerInfo",
     "Tactic",
     "Timings",
+    "Tls",
     "WeightInfo",
     "WeightShape",
 ]

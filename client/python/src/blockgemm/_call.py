@@ -1,9 +1,10 @@
-"""One product: from the caller's arguments to a request, and from the reply to the caller's Y."""
+"""One call: from the caller's arguments to a request, and from the reply to the caller's Y."""
 
+import abc
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from blockgemm._options import (
     integers,
 )
 from blockgemm._quantized import Quantized
+from blockgemm._results import Result, Timings
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 
@@ -50,59 +52,33 @@ class Operand(NamedTuple):
     values: NDArray[Any]
 
 
-class Call:
+class Call(abc.ABC):
     """Borrows the caller's arrays.
 
     Attributes:
+        kind: "gemm" or "ffn", which names its RPC and its field in a stream's messages.
         request: All but the operands' bytes.
         operands: X first.
         rows: The leading axes of X, and so of Y.
         dtype: The type of Y.
     """
 
+    kind: ClassVar[str]
+    rows: tuple[int, ...]
+    dtype: _arrays.DType
+
     def __init__(
-        self,
-        weight: str,
-        x: Array | Quantized,
-        *,
-        out_dtype: object = None,
-        alpha: float | None = None,
-        beta: float | None = None,
-        c: Array | None = None,
-        bias: Array | None = None,
-        group_rows: Sequence[int] | Array | None = None,
-        activation: str | Activation | None = None,
-        input_scale: ScaleLike | None = None,
-        accumulation: str | None = None,
-        tactic: str | None = None,
-        version: str | None = None,
-        out: Array | None = None,
-        timeout: float | None = None,
+        self, request: pb.GemmRequest | pb.FfnRequest, out: Array | None, timeout: float | None
     ) -> None:
         timeout = bounded(timeout)
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._out = out
-        self.request = request = pb.GemmRequest(
-            weight=weight,
-            version=version,
-            alpha=None if alpha is None else float(alpha),
-            beta=None if beta is None else float(beta),
-            group_rows=None if group_rows is None else integers(group_rows, "group_rows"),
-            activation=encode_activation(activation, input_scale),
-            accumulation=ACCUMULATIONS.number(accumulation, "accumulation"),
-            tactic=tactic,
-        )
+        self.request = request
         self.operands: list[Operand] = []
-        self.dtype = self._add_quantized(x) if isinstance(x, Quantized) else self._add_dense(x)
-        if out is not None:
-            self.dtype = self._out_dtype(out, out_dtype)
-        elif out_dtype is not None:
-            self.dtype = _arrays.output_dtype(out_dtype, "out_dtype")
-        request.output_type = _arrays.WIRE_TYPES[self.dtype]
-        if bias is not None:
-            self._add(bias, "bias", request.bias)
-        if c is not None:
-            self._check_rows(self._add_rows(c, "c", request.c), "c")
+
+    @abc.abstractmethod
+    def result(self, y: NDArray[Any], reply: Any) -> Any:
+        """The caller's Y, with what the reply says of it."""
 
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)
@@ -111,13 +87,13 @@ class Call:
         """Frees the caller's arrays for reuse."""
         self.operands = [each._replace(values=each.values.copy()) for each in self.operands]
 
-    def inline_request(self) -> pb.GemmRequest:
+    def inline_request(self) -> Any:
         """The request for gRPC, which holds the operands' bytes."""
         for message, bytes_field, _, values in self.operands:
             setattr(message, bytes_field, values.tobytes())
         return self.request
 
-    def inline_y(self, reply: pb.GemmResponse) -> NDArray[Any]:
+    def inline_y(self, reply: pb.GemmResponse | pb.FfnResponse) -> NDArray[Any]:
         # The copy is writable, which a view of the reply's bytes is not.
         return np.frombuffer(reply.y.data, self.dtype).reshape(*self.rows, reply.y.shape[1]).copy()
 
@@ -143,18 +119,6 @@ class Call:
         self.rows = tuple(self._x.shape[:-1])
         return self.operands[0].values.dtype
 
-    def _add_quantized(self, x: Quantized) -> _arrays.DType:
-        message = self.request.quantized_x
-        codes, scales = _quantized.describe(x, message, is_weight=False)
-        for field, part in (("data", codes), ("scales", scales)):
-            if part is not None:
-                self.operands.append(
-                    Operand(message, field, f"{field}_region", _arrays.to_numpy(*part))
-                )
-        self._x = codes.array
-        self.rows = tuple(message.shape[:-1])
-        return _arrays.BFLOAT16
-
     def _check_rows(self, array: Array, field: str) -> None:
         if array.ndim == 0 or array.shape[:-1] != self.rows:
             legal = ", ".join([*map(str, self.rows), "N"])
@@ -168,3 +132,70 @@ class Call:
         if out_dtype is not None and _arrays.output_dtype(out_dtype, "out_dtype") != dtype:
             raise invalid(f"out_dtype is {_arrays.type_name(out_dtype)}, but out is {dtype}")
         return dtype
+
+    def _set_dtype(self, default: _arrays.DType, out_dtype: object) -> None:
+        if self._out is not None:
+            self.dtype = self._out_dtype(self._out, out_dtype)
+        elif out_dtype is not None:
+            self.dtype = _arrays.output_dtype(out_dtype, "out_dtype")
+        else:
+            self.dtype = default
+        self.request.output_type = _arrays.WIRE_TYPES[self.dtype]
+
+
+class GemmCall(Call):
+    kind = "gemm"
+
+    def __init__(
+        self,
+        weight: str,
+        x: Array | Quantized,
+        *,
+        out_dtype: object = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        c: Array | None = None,
+        bias: Array | None = None,
+        group_rows: Sequence[int] | Array | None = None,
+        activation: str | Activation | None = None,
+        input_scale: ScaleLike | None = None,
+        accumulation: str | None = None,
+        tactic: str | None = None,
+        version: str | None = None,
+        out: Array | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        request = pb.GemmRequest(
+            weight=weight,
+            version=version,
+            alpha=None if alpha is None else float(alpha),
+            beta=None if beta is None else float(beta),
+            group_rows=None if group_rows is None else integers(group_rows, "group_rows"),
+            activation=encode_activation(activation, input_scale),
+            accumulation=ACCUMULATIONS.number(accumulation, "accumulation"),
+            tactic=tactic,
+        )
+        super().__init__(request, out, timeout)
+        if isinstance(x, Quantized):
+            self._set_dtype(self._add_quantized(x, request.quantized_x), out_dtype)
+        else:
+            self._set_dtype(self._add_dense(x), out_dtype)
+        if bias is not None:
+            self._add(bias, "bias", request.bias)
+        if c is not None:
+            self._check_rows(self._add_rows(c, "c", request.c), "c")
+
+    def result(self, y: NDArray[Any], reply: pb.GemmResponse) -> Result:
+        timings = Timings._decode(reply.timings)
+        return Result(self.output(y), reply.version, reply.tactic, timings, reply.merged_calls)
+
+    def _add_quantized(self, x: Quantized, message: pb.QuantizedTensor) -> _arrays.DType:
+        codes, scales = _quantized.describe(x, message, is_weight=False)
+        for field, part in (("data", codes), ("scales", scales)):
+            if part is not None:
+                self.operands.append(
+                    Operand(message, field, f"{field}_region", _arrays.to_numpy(*part))
+                )
+        self._x = codes.array
+        self.rows = tuple(message.shape[:-1])
+        return _arrays.BFLOAT16

@@ -18,6 +18,20 @@ class Error(Exception):
         return f"{self.code.name}: {self.message}"
 
 
+class ReplicaError(Error):
+    """A request failed on some of several replicas, or on all.
+
+    Attributes:
+        failures: By address. An upload or a delete has taken effect on the other replicas.
+    """
+
+    def __init__(
+        self, code: grpc.StatusCode, message: str, failures: dict[str, Error] | None = None
+    ) -> None:
+        super().__init__(code, message)
+        self.failures = failures or {}
+
+
 def invalid(message: str) -> Error:
     return Error(grpc.StatusCode.INVALID_ARGUMENT, message)
 

@@ -104,6 +104,17 @@ class Result:
     merged_calls: int
 
 
+@dataclass(frozen=True, eq=False)
+class FfnResult:
+    """As `Result`, with the version of each weight."""
+
+    output: Array
+    gate_up_version: str
+    down_version: str
+    timings: Timings
+    merged_calls: int
+
+
 @dataclass(frozen=True)
 class Tactic:
     """A kernel with its tile and K split.

@@ -1,7 +1,8 @@
 """Calls through memory shared with the server.
 
 Building a request costs Python more than the server spends on a small call. So a region remembers
-the requests that it has carried, and a repeated call only copies X in and Y out.
+the requests that it has carried, and a repeated call only copies X in and Y out, and encodes any
+routing.
 """
 
 import os
@@ -20,6 +21,7 @@ from blockgemm import _arrays, _errors
 from blockgemm._arrays import Array
 from blockgemm._call import Call
 from blockgemm._errors import Error
+from blockgemm._ffn import encode_routing
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 try:
@@ -60,14 +62,24 @@ class PlacedCall:
             views.append(np.ndarray(values.shape, values.dtype, memory, start))
             views[-1][...] = values
         call.request.output.offset, call.request.output.size = end, memory.size - end
-        self._request = pb.GemmStreamRequest(gemm=call.request).SerializeToString()
+        self._kind = call.kind
+        self._message = pb.GemmStreamRequest()
+        getattr(self._message, call.kind).CopyFrom(call.request)
+        self._routing = self._message.ffn.routing if call.kind == "ffn" else None
+        self._request = self._message.SerializeToString()
         self.x: NDArray[Any] = views[0]
         self._room = memory[end:]
         self._rows, self._dtype = call.rows, call.dtype
         self._n = 0
         self._y: NDArray[Any] = self._room
 
-    def run(self, timeout: float | None) -> tuple[NDArray[Any], pb.GemmResponse]:
+    def route(self, expert_ids: Array, expert_weights: Array) -> None:
+        if self._routing is None:
+            raise _errors.invalid("only an ffn call has experts to route to")
+        encode_routing(self._rows, expert_ids, expert_weights, self._routing)
+        self._request = self._message.SerializeToString()
+
+    def run(self, timeout: float | None) -> tuple[NDArray[Any], Any]:
         """Y is a view of the region."""
         try:
             reply = _parse_reply(self._region.call(self._request, timeout))
@@ -79,14 +91,14 @@ class PlacedCall:
             raise Error(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)) from None
         if reply.HasField("error"):
             raise _errors.from_number(reply.error.code, reply.error.message)
-        gemm = reply.gemm
-        if (n := gemm.y.shape[1]) != self._n:  # The first time, or the weight was replaced.
+        answer = getattr(reply, self._kind)
+        if (n := answer.y.shape[1]) != self._n:  # The first time, or the weight was replaced.
             self._n, self._y = n, np.ndarray((*self._rows, n), self._dtype, self._room)
-        return self._y, gemm
+        return self._y, answer
 
 
 class InPlaceCall:
-    """A call whose X and Y lie in shared memory. Made by `Client.in_place`.
+    """A call whose X and Y lie in shared memory. Made by `in_place` or `in_place_ffn`.
 
     Its region is given back when it and every view of `x` and of a result are gone.
 
@@ -108,6 +120,11 @@ class InPlaceCall:
     def x(self, values: NDArray[Any]) -> None:
         self.x[...] = values
 
+    def route(self, expert_ids: Array, expert_weights: Array) -> None:
+        """Sets the routing of the next runs of an `ffn` call."""
+        with self._lock:
+            self._call.route(expert_ids, expert_weights)
+
     def run(self, timeout: float | None = None) -> NDArray[Any]:
         """Returns a view of Y, which the next `run` overwrites."""
         with self._lock:
@@ -121,15 +138,10 @@ class _Lane:
         self.region = region
         self.calls: dict[object, PlacedCall] = {}
 
-    def place(
-        self, key: object, name: str, x: NDArray[Any], options: Mapping[str, Any]
-    ) -> PlacedCall:
-        if (placed := self.calls.get(key)) is not None:
-            placed.x[...] = x
-            return placed
+    def remember(self, key: object, call: Call) -> PlacedCall:
         if len(self.calls) == _MAX_REMEMBERED_CALLS:
             self.calls.clear()
-        placed = self.calls[key] = PlacedCall(self.region, Call(name, x, **options))
+        placed = self.calls[key] = PlacedCall(self.region, call)
         return placed
 
     def discard(self, error: Error) -> None:
@@ -147,8 +159,12 @@ class Regions:
     def __init__(self, get_ticket: Callable[[float | None], pb.OpenSharedMemoryResponse]) -> None:
         self._get_ticket = get_ticket
         self._process = os.getpid()
-        self._idle = [_Lane(self.open(None))]  # pop and append are atomic, so there is no lock.
+        self._idle: list[_Lane] = []  # pop and append are atomic, so there is no lock.
         _all_regions.add(self)
+
+    def prepare(self) -> None:
+        """Opens the first region, which shows that the server has one to give."""
+        self._idle.append(_Lane(self.open(None)))
 
     def open(self, timeout: float | None) -> "Region":
         _refuse_fork(self._process)
@@ -161,7 +177,7 @@ class Regions:
     def close(self) -> None:
         self._idle.clear()
 
-    def run(self, call: Call) -> tuple[NDArray[Any], pb.GemmResponse] | None:
+    def run(self, call: Call) -> tuple[NDArray[Any], Any] | None:
         lane = None
         try:
             lane = self._take(call.seconds_left())
@@ -174,14 +190,24 @@ class Regions:
         self._idle.append(lane)
         return y, reply
 
-    def repeat(self, name: str, x: Array, options: Mapping[str, Any]) -> Array | None:
-        """The lean way for a call whose only operand is a dense X. Returns None for any other."""
+    def repeat(
+        self,
+        kind: Callable[..., Call],
+        weights: tuple[str, ...],
+        x: Array,
+        routing: tuple[Array, ...],
+        options: Mapping[str, Any],
+    ) -> Array | None:
+        """The lean way for a call whose only operand is a dense X. Returns None for any other.
+
+        The call is `kind(*weights, x, *routing, **options)`.
+        """
         values = x
         if type(x) is not np.ndarray:
             if not _arrays.is_torch(x):
                 return None
             values = _arrays.to_numpy(x, _arrays.dense_dtype(x, "x"))
-        key: tuple[object, ...] = (name, values.shape, values.dtype)
+        key: tuple[object, ...] = (weights, values.shape, values.dtype, not routing)
         timeout = out = None
         if options:
             timeout, out = options.get("timeout"), options.get("out")
@@ -193,9 +219,16 @@ class Regions:
         lane = None
         try:
             lane = self._take(timeout)
-            y = lane.place(key, name, values, options).run(timeout)[0]
+            if (placed := lane.calls.get(key)) is None:
+                placed = lane.remember(key, kind(*weights, values, *routing, **options))
+            else:
+                placed.x[...] = values
+                if routing:
+                    placed.route(*routing)
+            y = placed.run(timeout)[0]
             y = y.copy() if out is None else _arrays.fill(out, y)
         except Error as error:
+            placed = None  # `error` keeps this frame, which must not keep the region.
             self._recover(lane, error)
             return None
         self._idle.append(lane)

@@ -1,4 +1,4 @@
-"""Pipelined calls over GemmStream, yielded in order.
+"""Pipelined calls, yielded in order.
 
 Sending, receiving and the caller each have a thread, and meet only at an unbounded queue, so none
 can hold up another. The window bounds the memory in flight, and only the sender waits on it.
@@ -8,6 +8,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import grpc
@@ -29,6 +30,8 @@ class _StreamEnded(NamedTuple):
 
 
 class Stream:
+    """Calls over one GemmStream."""
+
     def __init__(self, open_rpc: Callable[..., Any], calls: Iterable[Call]) -> None:
         self._events: queue.SimpleQueue[Call | pb.GemmStreamResponse | _InputEnded | _StreamEnded]
         self._events = queue.SimpleQueue()
@@ -51,7 +54,7 @@ class Stream:
                     raise _errors.from_number(reply.error.code, reply.error.message)
                 self._window.release()
                 call = self._sent.popleft()
-                yield call.output(call.inline_y(reply.gemm))
+                yield call.output(call.inline_y(getattr(reply, call.kind)))
                 call_id += 1
         finally:
             self._closed = True
@@ -90,9 +93,9 @@ class Stream:
                 seconds = call.seconds_left()
                 if seconds == 0:  # On the wire, zero would mean no timeout.
                     raise _errors.timed_out()
-                request = call.inline_request()
+                request = {call.kind: call.inline_request()}
                 self._events.put(call)
-                yield pb.GemmStreamRequest(id=call_id, timeout_seconds=seconds, gemm=request)
+                yield pb.GemmStreamRequest(id=call_id, timeout_seconds=seconds, **request)
                 self._window.acquire()
                 if self._closed:
                     return
@@ -112,3 +115,34 @@ class Stream:
         except _errors.Error as error:
             end = error
         self._events.put(_StreamEnded(end))
+
+
+def in_order(start: Callable[[Call], Future[Any]], calls: Iterable[Call]) -> Iterator[Array]:
+    """As `Stream.outputs`, of calls that each find their own replica and so can outlive one."""
+    futures: queue.SimpleQueue[Future[Any] | _InputEnded] = queue.SimpleQueue()
+    window = threading.Semaphore(WINDOW)
+    closed = False
+
+    def send() -> None:
+        try:
+            for call in calls:
+                futures.put(start(call))
+                window.acquire()
+                if closed:
+                    return
+        except BaseException as error:  # To be raised on the caller's thread.
+            futures.put(_InputEnded(error))
+        else:
+            futures.put(_InputEnded(None))
+
+    threading.Thread(target=send, name="blockgemm-stream", daemon=True).start()
+    try:
+        while isinstance(event := futures.get(), Future):
+            output = event.result().output
+            window.release()
+            yield output
+        if event.error is not None:
+            raise event.error
+    finally:
+        closed = True
+        window.release()

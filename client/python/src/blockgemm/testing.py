@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 import time
+import urllib.request
 from typing import Self
 
 import grpc
@@ -52,6 +53,16 @@ class LocalServer:
     def log(self) -> str:
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def metric(self, name: str) -> float:
+        """Its value now, summed over its labels."""
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            self.metrics_url
+        ) as page:
+            series = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", page.read().decode(), re.MULTILINE)
+        if not series:
+            raise Error(grpc.StatusCode.NOT_FOUND, f"the server has no metric {name}")
+        return sum(map(float, series))
 
     def close(self) -> None:
         self.process.terminate()

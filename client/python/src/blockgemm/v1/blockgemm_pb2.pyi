@@ -395,7 +395,7 @@ class GemmResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., version: _Optional[str] = ..., tactic: _Optional[str] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., merged_calls: _Optional[int] = ...) -> None: ...
 
 class FfnRequest(_message.Message):
-    __slots__ = ["gate_up_weight", "gate_up_version", "down_weight", "down_version", "x", "output_type", "routing", "gating", "gate_layout", "gating_alpha", "gating_limit", "accumulation"]
+    __slots__ = ["gate_up_weight", "gate_up_version", "down_weight", "down_version", "x", "output_type", "routing", "gating", "gate_layout", "gating_alpha", "gating_limit", "accumulation", "output"]
     GATE_UP_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     GATE_UP_VERSION_FIELD_NUMBER: _ClassVar[int]
     DOWN_WEIGHT_FIELD_NUMBER: _ClassVar[int]
@@ -408,6 +408,7 @@ class FfnRequest(_message.Message):
     GATING_ALPHA_FIELD_NUMBER: _ClassVar[int]
     GATING_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     gate_up_weight: str
     gate_up_version: str
     down_weight: str
@@ -420,7 +421,8 @@ class FfnRequest(_message.Message):
     gating_alpha: float
     gating_limit: float
     accumulation: Accumulation
-    def __init__(self, gate_up_weight: _Optional[str] = ..., gate_up_version: _Optional[str] = ..., down_weight: _Optional[str] = ..., down_version: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., output_type: _Optional[_Union[DataType, str]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., gating: _Optional[_Union[Gating, str]] = ..., gate_layout: _Optional[_Union[GateLayout, str]] = ..., gating_alpha: _Optional[float] = ..., gating_limit: _Optional[float] = ..., accumulation: _Optional[_Union[Accumulation, str]] = ...) -> None: ...
+    output: RegionSpan
+    def __init__(self, gate_up_weight: _Optional[str] = ..., gate_up_version: _Optional[str] = ..., down_weight: _Optional[str] = ..., down_version: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., output_type: _Optional[_Union[DataType, str]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., gating: _Optional[_Union[Gating, str]] = ..., gate_layout: _Optional[_Union[GateLayout, str]] = ..., gating_alpha: _Optional[float] = ..., gating_limit: _Optional[float] = ..., accumulation: _Optional[_Union[Accumulation, str]] = ..., output: _Optional[_Union[RegionSpan, _Mapping]] = ...) -> None: ...
 
 class Routing(_message.Message):
     __slots__ = ["top_k", "expert_ids", "expert_weights"]
@@ -433,16 +435,18 @@ class Routing(_message.Message):
     def __init__(self, top_k: _Optional[int] = ..., expert_ids: _Optional[_Iterable[int]] = ..., expert_weights: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class FfnResponse(_message.Message):
-    __slots__ = ["y", "gate_up_version", "down_version", "timings"]
+    __slots__ = ["y", "gate_up_version", "down_version", "timings", "merged_calls"]
     Y_FIELD_NUMBER: _ClassVar[int]
     GATE_UP_VERSION_FIELD_NUMBER: _ClassVar[int]
     DOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    MERGED_CALLS_FIELD_NUMBER: _ClassVar[int]
     y: Tensor
     gate_up_version: str
     down_version: str
     timings: Timings
-    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., gate_up_version: _Optional[str] = ..., down_version: _Optional[str] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    merged_calls: int
+    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., gate_up_version: _Optional[str] = ..., down_version: _Optional[str] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., merged_calls: _Optional[int] = ...) -> None: ...
 
 class GemmStreamRequest(_message.Message):
     __slots__ = ["id", "timeout_seconds", "gemm", "ffn"]
@@ -583,7 +587,7 @@ class ServerInfo(_message.Message):
     def __init__(self, build: _Optional[str] = ..., instance_id: _Optional[str] = ..., device: _Optional[str] = ..., device_model: _Optional[str] = ..., formats: _Optional[_Iterable[_Union[Format, str]]] = ..., device_memory_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., weight_count: _Optional[int] = ..., shared_memory: bool = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ["max_message_bytes", "max_in_flight_bytes", "max_weight_bytes", "max_upload_bytes", "max_rpcs", "stream_depth", "max_merge", "max_m", "max_n", "max_k", "max_l", "max_shm_regions", "shm_region_bytes", "max_metric_shapes"]
+    __slots__ = ["max_message_bytes", "max_in_flight_bytes", "max_weight_bytes", "max_upload_bytes", "max_rpcs", "stream_depth", "max_merge", "max_m", "max_n", "max_k", "max_l", "max_shm_regions", "shm_region_bytes", "max_metric_shapes", "max_top_k"]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_IN_FLIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -598,6 +602,7 @@ class Limits(_message.Message):
     MAX_SHM_REGIONS_FIELD_NUMBER: _ClassVar[int]
     SHM_REGION_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_METRIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOP_K_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_in_flight_bytes: int
     max_weight_bytes: int
@@ -612,7 +617,8 @@ class Limits(_message.Message):
     max_shm_regions: int
     shm_region_bytes: int
     max_metric_shapes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_in_flight_bytes: _Optional[int] = ..., max_weight_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_rpcs: _Optional[int] = ..., stream_depth: _Optional[int] = ..., max_merge: _Optional[int] = ..., max_m: _Optional[int] = ..., max_n: _Optional[int] = ..., max_k: _Optional[int] = ..., max_l: _Optional[int] = ..., max_shm_regions: _Optional[int] = ..., shm_region_bytes: _Optional[int] = ..., max_metric_shapes: _Optional[int] = ...) -> None: ...
+    max_top_k: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_in_flight_bytes: _Optional[int] = ..., max_weight_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_rpcs: _Optional[int] = ..., stream_depth: _Optional[int] = ..., max_merge: _Optional[int] = ..., max_m: _Optional[int] = ..., max_n: _Optional[int] = ..., max_k: _Optional[int] = ..., max_l: _Optional[int] = ..., max_shm_regions: _Optional[int] = ..., shm_region_bytes: _Optional[int] = ..., max_metric_shapes: _Optional[int] = ..., max_top_k: _Optional[int] = ...) -> None: ...
 
 class OpenSharedMemoryRequest(_message.Message):
     __slots__ = []

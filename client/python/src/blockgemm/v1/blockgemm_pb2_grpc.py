@@ -108,7 +108,7 @@ class BlockGemmServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Ffn(self, request, context):
-        """Answers UNIMPLEMENTED in this release.
+        """A whole gated feed-forward layer, dense or over routed experts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
