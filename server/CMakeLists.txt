@@ -5,11 +5,23 @@ add_library(blockgemm_server STATIC
   engine/scheduler.cc
   engine/tuner.cc
   engine/validate.cc
+  engine/validate_ffn.cc
+  engine/watchdog.cc
+  flags.cc
+  log.cc
+  memory.cc
+  metrics/endpoint.cc
   metrics/metrics.cc
+  program.cc
+  rpc/address.cc
   rpc/calls.cc
   rpc/front.cc
+  rpc/gate.cc
+  rpc/reflection.cc
+  rpc/security.cc
   rpc/service.cc
   rpc/staging.cc
+  rpc/tokens.cc
   server.cc
   shm/front.cc
   shm/poller.cc
@@ -27,7 +39,14 @@ add_library(blockgemm_server STATIC
   weights/version.cc)
 target_link_libraries(blockgemm_server
   PUBLIC blockgemm_kernels blockgemm_version absl::btree absl::flat_hash_map absl::str_format
-  PRIVATE nlohmann_json::nlohmann_json blockgemm_proto gRPC::grpc++_reflection prometheus-cpp::pull OpenSSL::Crypto)
+  PRIVATE blockgemm_proto civetweb::civetweb CLI11::CLI11 gRPC::grpc++_reflection
+    nlohmann_json::nlohmann_json OpenSSL::Crypto prometheus-cpp::core spdlog::spdlog)
+# A gRPC of 1.66 or later logs through Abseil, as does its protobuf.
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.66)
+  set_property(SOURCE log.cc APPEND PROPERTY COMPILE_DEFINITIONS BLOCKGEMM_ABSL_LOG)
+  target_link_libraries(blockgemm_server
+    PRIVATE absl::log_globals absl::log_initialize absl::log_sink absl::log_sink_registry)
+endif()
 
 add_executable(blockgemm-server main.cc)
-target_link_libraries(blockgemm-server PRIVATE blockgemm_server CLI11::CLI11 spdlog::spdlog)
+target_link_libraries(blockgemm-server PRIVATE blockgemm_server)

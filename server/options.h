@@ -1,4 +1,4 @@
-// Everything that an operator can set. docs/server.md describes the flags.
+// Everything that an operator can set. docs/operations.md describes the flags.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 namespace blockgemm::server {
 
 inline constexpr int64_t kMiB = int64_t{1} << 20;
+inline constexpr int64_t kDefaultInFlightBytes = 2048 * kMiB;
 
 struct Options {
   std::vector<std::string> listen = {"127.0.0.1:50051"};
@@ -19,11 +20,20 @@ struct Options {
   std::string tuning_file;
   bool shm = false;
   absl::Duration grace_period = absl::Seconds(20);
+  absl::Duration stall_timeout = absl::Seconds(60);
+  absl::Duration launch_timeout;  // 0 is the watchdog's default for the device.
+
+  // Paths, or empty for none.
+  std::string token_file;
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  bool allow_unauthenticated = false;
 
   int64_t max_message_bytes = 256 * kMiB;
-  int64_t max_in_flight_bytes = 2048 * kMiB;
-  int64_t max_weight_bytes = 0;  // 0 is the device's memory.
-  int64_t max_upload_bytes = 0;  // 0 is half of the host's memory.
+  int64_t max_in_flight_bytes = 0;  // 0 is kDefaultInFlightBytes.
+  int64_t max_weight_bytes = 0;     // 0 is the device's memory.
+  int64_t max_upload_bytes = 0;     // 0 is half of the host's memory.
   int64_t max_rpcs = 256;
   int64_t stream_depth = 8;
   int64_t max_merge = 64;

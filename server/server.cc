@@ -1,5 +1,7 @@
 #include "server/server.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -7,60 +9,128 @@
 #include "kernels/formats/names.h"
 #include "kernels/status.h"
 #include "server/random.h"
+#include "server/rpc/address.h"
+#include "server/weights/recovery.h"
 
 namespace blockgemm::server {
 
-Server::Server(std::unique_ptr<Backend> backend, Options options)
+Server::Server(std::unique_ptr<Backend> backend, Options options, Security security,
+               OnFault on_fault)
     : options_(std::move(options)),
+      security_(std::move(security)),
       instance_id_(absl::BytesToHexString(RandomBytes(8))),
       backend_(std::move(backend)),
+      warnings_(security_.warnings),
       metrics_(options_.max_metric_shapes),
-      engine_(*backend_, metrics_, options_) {}
+      engine_(*backend_, metrics_, options_),
+      watchdog_(*backend_, engine_.scheduler(), options_.launch_timeout,
+                [this, on_fault = std::move(on_fault)](const absl::Status& failure) {
+                  Refuse(State::kFailed);
+                  if (on_fault) on_fault(failure);
+                }) {}
 
-Server::~Server() { metrics_.StopServing(); }
+Server::~Server() {
+  std::unique_ptr<RpcFront> rpc;  // Ends after the lock is released, and before all that it uses.
+  const absl::MutexLock lock(&mutex_);
+  rpc.swap(rpc_);
+}
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
-                                                      Options options) {
-  std::unique_ptr<Server> server(new Server(std::move(backend), std::move(options)));
+absl::StatusOr<std::unique_ptr<Server>> Server::Create(std::unique_ptr<Backend> backend,
+                                                       Options options, OnFault on_fault) {
+  for (const std::string& address : options.listen)
+    BLOCKGEMM_RETURN_IF_ERROR(CheckAddress(address));
+  BLOCKGEMM_ASSIGN_OR_RETURN(Security security, LoadSecurity(options));
+  std::unique_ptr<Server> server(
+      new Server(std::move(backend), std::move(options), std::move(security), std::move(on_fault)));
   Server& self = *server;
-  BLOCKGEMM_ASSIGN_OR_RETURN(self.warnings_, self.engine_.planner().LoadTuning());
   if (self.options_.shm) {
     BLOCKGEMM_ASSIGN_OR_RETURN(self.shm_,
                                ShmFront::Start(self.engine_, self.metrics_, self.options_));
   }
-  if (!self.options_.metrics_listen.empty()) BLOCKGEMM_RETURN_IF_ERROR(self.ServeMetrics());
-  BLOCKGEMM_ASSIGN_OR_RETURN(
-      self.rpc_, RpcFront::Start({self.options_, self.engine_, self.metrics_, self.shm_.get(),
-                                  [&self] { return self.Info(); }}));
+  if (!self.options_.metrics_listen.empty()) BLOCKGEMM_RETURN_IF_ERROR(self.ServeHttp());
   return server;
 }
 
-absl::Status Server::ServeMetrics() {
-  const Registry& registry = engine_.registry();
-  metrics_.Watch("blockgemm_weights", "Weights that have a name.",
-                 [&registry] { return registry.size(); });
-  metrics_.Watch("blockgemm_weight_bytes", "Device memory held or reserved for weights.",
-                 [&registry] { return registry.weight_bytes().used(); });
-  metrics_.Watch("blockgemm_upload_bytes", "Host memory reserved by uploads in progress.",
-                 [&registry] { return registry.upload_bytes().used(); });
-  metrics_.Watch("blockgemm_in_flight_calls", "Calls accepted whose replies have yet to leave.",
-                 [this] { return engine_.in_flight().entries(); });
-  metrics_.Watch("blockgemm_in_flight_bytes", "Operands and results of the calls in flight.",
-                 [this] { return engine_.in_flight().used(); });
-  metrics_.Watch("blockgemm_queued_calls", "Calls waiting for the device.",
-                 [this] { return engine_.scheduler().queued(); });
-  metrics_.Watch("blockgemm_shm_regions", "Shared-memory regions that exist.",
-                 [this] { return shm_ == nullptr ? 0 : shm_->regions().used(); });
-  BLOCKGEMM_ASSIGN_OR_RETURN(const int port, metrics_.Serve(options_.metrics_listen));
-  metrics_address_ = WithPort(options_.metrics_listen, port);
+absl::Status Server::Open() {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Recovery recovery,
+                             Recover(options_, engine_.registry(), engine_.planner().tuned()));
+  warnings_.insert(warnings_.end(), recovery.warnings.begin(), recovery.warnings.end());
+  metrics_.CountCorruptEntries(recovery.corrupt_entries);
+
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto rpc, RpcFront::Start({options_, security_, engine_, metrics_,
+                                                        shm_.get(), [this] { return Info(); }}));
+  const absl::MutexLock lock(&mutex_);
+  if (state_ != State::kLoading) return StoppingError();
+  rpc_ = std::move(rpc);
+  state_ = State::kReady;
   return absl::OkStatus();
 }
 
-bool Server::Drain() {
-  rpc_->FailHealthChecks();
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
+                                                      Options options) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto server, Create(std::move(backend), std::move(options)));
+  BLOCKGEMM_RETURN_IF_ERROR(server->Open());
+  return server;
+}
+
+absl::Status Server::ServeHttp() {
+  using Page = HttpEndpoint::Page;
+  const auto probe = [this](State first, State last) {
+    return [this, first, last] {
+      constexpr std::array kWords = {"loading\n", "ready\n", "stopping\n", "the device is lost\n"};
+      const State state = state_;
+      return Page{first <= state && state <= last, kWords.at(static_cast<size_t>(state))};
+    };
+  };
+  HttpEndpoint::Pages pages = {
+      {"/metrics", [this] { return Page{.text = metrics_.Render(Readings())}; }},
+      {"/livez", probe(State::kLoading, State::kStopping)},
+      {"/readyz", probe(State::kReady, State::kReady)}};
+  BLOCKGEMM_ASSIGN_OR_RETURN(http_, HttpEndpoint::Start(options_.metrics_listen, std::move(pages)));
+  metrics_address_ = WithPort(options_.metrics_listen, http_->port());
+  return absl::OkStatus();
+}
+
+void Server::Refuse(State state) {
+  const absl::MutexLock lock(&mutex_);
+  if (rpc_ != nullptr) rpc_->FailHealthChecks();
   engine_.registry().Close();
   engine_.in_flight().Close();
+  state_ = std::max(state_.load(), state);
+}
+
+bool Server::Drain() {
+  Refuse(State::kStopping);
   return engine_.in_flight().AwaitEmpty(absl::Now() + options_.grace_period);
+}
+
+std::vector<Metrics::Reading> Server::Readings() {
+  const Registry& registry = engine_.registry();
+  const Ledger& in_flight = engine_.in_flight();
+  std::vector<Metrics::Reading> readings = {
+      {"blockgemm_ready", "1 while the server takes calls.", state_ == State::kReady ? 1 : 0},
+      {"blockgemm_weights", "Weights that have a name.", registry.size()},
+      {"blockgemm_weight_bytes", "Device memory held or reserved for weights.",
+       registry.weight_bytes().used()},
+      {"blockgemm_weight_limit_bytes", "The limit on that memory.",
+       registry.weight_bytes().limit()},
+      {"blockgemm_upload_bytes", "Host memory reserved by uploads in progress.",
+       registry.upload_bytes().used()},
+      {"blockgemm_in_flight_calls", "Calls accepted whose replies have yet to leave.",
+       in_flight.entries()},
+      {"blockgemm_in_flight_bytes", "Operands and results of the calls in flight.",
+       in_flight.used()},
+      {"blockgemm_in_flight_limit_bytes", "The limit on those bytes.", in_flight.limit()},
+      {"blockgemm_queue_depth", "Calls waiting for the device.", engine_.scheduler().queued()},
+      {"blockgemm_shm_regions", "Shared-memory regions that exist.",
+       shm_ == nullptr ? 0 : shm_->regions().used()},
+      {"blockgemm_device_memory_total_bytes", "The device's memory.",
+       backend_->device().memory_bytes}};
+  if (const absl::StatusOr<int64_t> used = backend_->MemoryUsedBytes(); used.ok()) {
+    readings.push_back({"blockgemm_device_memory_used_bytes",
+                        "The device's memory in use, by all processes.", *used});
+  }
+  return readings;
 }
 
 ServerInfo Server::Info() {
@@ -76,7 +146,7 @@ ServerInfo Server::Info() {
           .weight_count = registry.size(),
           .shared_memory = options_.shm,
           .limits = {.max_message_bytes = options_.max_message_bytes,
-                     .max_in_flight_bytes = options_.max_in_flight_bytes,
+                     .max_in_flight_bytes = engine_.in_flight().limit(),
                      .max_weight_bytes = registry.weight_bytes().limit(),
                      .max_upload_bytes = registry.upload_bytes().limit(),
                      .max_rpcs = options_.max_rpcs,

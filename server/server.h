@@ -1,24 +1,39 @@
 // A whole server on one back end.
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/backend.h"
 #include "proto/messages.h"
 #include "server/engine/engine.h"
+#include "server/engine/watchdog.h"
+#include "server/metrics/endpoint.h"
 #include "server/metrics/metrics.h"
 #include "server/options.h"
 #include "server/rpc/front.h"
+#include "server/rpc/security.h"
 #include "server/shm/front.h"
 
 namespace blockgemm::server {
 
 class Server {
  public:
-  // Returns a server that is answering.
+  // Called once, on another thread, when the device is lost. By then health fails and the calls
+  // that waited have ended. A server whose launch hangs cannot be destroyed.
+  using OnFault = std::function<void(const absl::Status&)>;
+
+  // Checks the addresses and credentials, and serves metrics and probes. It is not yet ready.
+  static absl::StatusOr<std::unique_ptr<Server>> Create(std::unique_ptr<Backend> backend,
+                                                        Options options, OnFault on_fault = {});
+  // Loads the stores, which may take minutes, and then starts to answer.
+  absl::Status Open();
+  // Both of those.
   static absl::StatusOr<std::unique_ptr<Server>> Start(std::unique_ptr<Backend> backend,
                                                        Options options);
   // Cancels what Drain has not seen to its end.
@@ -28,27 +43,38 @@ class Server {
   // Returns whether they finished within the grace period.
   bool Drain();
 
+  // Once it is open.
   const std::vector<std::string>& addresses() const { return rpc_->addresses(); }
   const std::string& metrics_address() const { return metrics_address_; }
   // What went less than well at the start.
   const std::vector<std::string>& warnings() const { return warnings_; }
   Engine& engine() { return engine_; }
+  Metrics& metrics() { return metrics_; }
 
  private:
-  Server(std::unique_ptr<Backend> backend, Options options);
+  enum class State : uint8_t { kLoading, kReady, kStopping, kFailed };
 
-  absl::Status ServeMetrics();
+  Server(std::unique_ptr<Backend> backend, Options options, Security security, OnFault on_fault);
+
+  absl::Status ServeHttp();
+  void Refuse(State state);
+  std::vector<Metrics::Reading> Readings();
   ServerInfo Info();
 
   const Options options_;
+  const Security security_;
   const std::string instance_id_;
   const std::unique_ptr<Backend> backend_;
-  Metrics metrics_;
-  Engine engine_;
-  std::unique_ptr<ShmFront> shm_;
-  std::unique_ptr<RpcFront> rpc_;
   std::string metrics_address_;
   std::vector<std::string> warnings_;
+  Metrics metrics_;
+  Engine engine_;
+  absl::Mutex mutex_;  // For changes to the next two, which the watchdog makes at any time.
+  std::atomic<State> state_ = State::kLoading;
+  std::unique_ptr<RpcFront> rpc_;
+  Watchdog watchdog_;  // Outlasts the fronts, whose end waits for launches.
+  std::unique_ptr<ShmFront> shm_;
+  std::unique_ptr<HttpEndpoint> http_;
 };
 
 }  // namespace blockgemm::server

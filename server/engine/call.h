@@ -1,4 +1,4 @@
-// A Gemm call, from its admission to its answer.
+// A Gemm or an Ffn call, from its admission to its answer.
 #pragma once
 
 #include <algorithm>
@@ -6,11 +6,12 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
-#include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/call.h"
+#include "kernels/ffn.h"
 #include "proto/messages.h"
 #include "server/metrics/metrics.h"
 #include "server/weights/ledger.h"
@@ -25,24 +26,58 @@ inline int64_t CountGroups(absl::Span<const int32_t> group_rows) {
   return std::max<int64_t>(1, std::ranges::count_if(group_rows, [](int32_t m) { return m > 0; }));
 }
 
-struct Call {
-  // Set by Engine::Admit, and valid as Backend::Run needs it. The call borrows the request's bytes.
+// One multiplication by a weight.
+struct Product {
   WeightHandle stored;
-  GemmOptions options;
-  Rows rows;
-  std::vector<int32_t> group_rows;  // Empty unless the weight is a stack.
   Problem problem;
-  Tactic tactic;  // Had it run alone and whole. It always runs in this tactic's order.
+  Tactic tactic;  // Had the call run alone and whole. It always runs in this tactic's order.
+
+  const Weight& weight() const { return *stored->weight; }
+  // Such a scale ties all of a call's rows together.
+  bool has_call_scale() const { return problem.recipe.source == ScaleSource::kCall; }
+};
+
+struct GemmWork {
+  Product product;
   bool tactic_is_pinned = false;
+  GemmOptions options;
+  const void* x = nullptr;
+  const void* x_scales = nullptr;
+  const void* c = nullptr;
+  std::vector<int32_t> group_rows;  // Empty unless the weight is a stack.
+  // Operands that had to be converted.
+  std::vector<float> bias;
+  std::vector<uint8_t> row_major_x;
+  std::vector<uint8_t> row_major_scales;
+};
+
+// The rows that an Ffn call's tokens give each of its products.
+inline int64_t CountRoutedRows(int64_t tokens, int top_k, const int32_t* expert_ids) {
+  if (top_k == 0) return tokens;
+  return tokens * top_k - std::count(expert_ids, expert_ids + tokens * top_k, -1);
+}
+
+struct FfnWork {
+  Product gate_up;
+  Product down;
+  FfnOptions options;
+  const void* x = nullptr;
+  Routing routing;  // Empty for a dense layer.
+};
+
+struct Call {
+  // Set by Engine::Admit, and valid as the back end needs it. The call borrows the request's bytes.
+  std::variant<GemmWork, FfnWork> work;
+  int64_t m = 0;
+  int64_t n = 0;
+  DType y_type = DType::kBf16;
+  int64_t operand_bytes = 0;
   int64_t launch_rows = 0;  // The most rows in one launch.
   const ShapeLatency* latency = nullptr;
   Ledger::Entry admission;
-  // Operands that had to be converted.
-  std::vector<float> bias;
-  std::vector<uint8_t> x_codes;
-  std::vector<uint8_t> x_scales;
 
-  // Set by the front, with rows.y.
+  // Set by the front.
+  uint8_t* y = nullptr;
   Clock::time_point arrival;
   Clock::time_point deadline = Clock::time_point::max();
   std::function<bool()> cancelled;  // Called from any thread, until the call is finished.
@@ -54,21 +89,8 @@ struct Call {
   int merged_calls = 0;
   std::atomic<bool> finished = false;
 
-  const Weight& weight() const { return *stored->weight; }
-  int64_t y_bytes() const { return rows.m * problem.shape.n * SizeOf(options.y_type); }
-
-  // Of a call that succeeded. Y's bytes are left for the front to attach.
-  GemmResult Result() const {
-    return {.y = {options.y_type, {rows.m, problem.shape.n}},
-            .version = stored->version,
-            .tactic = std::string(tactic.name),
-            .timings = timings,
-            .merged_calls = merged_calls};
-  }
-
-  void Record() const {
-    if (rows.m > 0) latency->Observe(timings, rows_done > 0);
-  }
+  int64_t y_row_bytes() const { return n * SizeOf(y_type); }
+  int64_t y_bytes() const { return m * y_row_bytes(); }
 };
 
 }  // namespace blockgemm::server

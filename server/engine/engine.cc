@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
+#include <variant>
 
 #include "kernels/errors.h"
 #include "kernels/formats/quantize.h"
 #include "kernels/status.h"
 #include "server/engine/validate.h"
+#include "server/weights/recovery.h"
 
 namespace blockgemm::server {
 namespace {
@@ -21,51 +24,120 @@ constexpr int64_t kMinLaunchRows = 96;
 
 Engine::Engine(Backend& backend, Metrics& metrics, const Options& options)
     : backend_(backend),
+      metrics_(metrics),
       launch_products_(backend.device().id == "cpu" ? kCpuLaunchProducts : kGpuLaunchProducts),
       registry_(backend, options),
-      planner_(backend, metrics, options.tuning_file),
+      planner_(backend, metrics, TuningFileOf(options)),
       scheduler_(Launcher(backend, planner_), metrics, options.max_merge),
-      in_flight_("max_in_flight_bytes", options.max_in_flight_bytes,
-                 absl::StatusCode::kUnavailable) {}
+      in_flight_(
+          "max_in_flight_bytes",
+          options.max_in_flight_bytes == 0 ? kDefaultInFlightBytes : options.max_in_flight_bytes,
+          absl::StatusCode::kUnavailable) {}
+
+int64_t Engine::AffordableRows(int64_t products_per_row, int64_t least) const {
+  const auto affordable = static_cast<uint64_t>(launch_products_ / products_per_row);
+  // A power of two fills whole tiles.
+  return std::max(least, static_cast<int64_t>(std::bit_floor(affordable)));
+}
 
 int64_t Engine::LaunchRows(const WeightShape& shape, const GemmOptions& options) const {
-  const auto affordable = static_cast<uint64_t>(launch_products_ / (shape.n * shape.k));
-  // A power of two fills whole tiles.
-  const auto rows = std::max(kMinLaunchRows, static_cast<int64_t>(std::bit_floor(affordable)));
-  return std::min(rows, backend_.MaxRows(shape, options));
+  return std::min(AffordableRows(shape.n * shape.k, kMinLaunchRows),
+                  backend_.MaxRows(shape, options));
+}
+
+absl::StatusOr<int64_t> Engine::LaunchTokens(const FfnWork& ffn, int64_t tokens) const {
+  const WeightShape& gate_up = ffn.gate_up.problem.shape;
+  const WeightShape& down = ffn.down.problem.shape;
+  const int64_t most = backend_.MaxFfnRows(gate_up, down, ffn.options);
+  const int64_t top_k = std::max(ffn.options.top_k, 1);
+  if (most < 1) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "routing.top_k: is %d; one token of this layer then exceeds the device's workspace",
+        ffn.options.top_k));
+  }
+  // The intermediate's scale is known only once all of it is, so such a call cannot be sliced.
+  if (ffn.gate_up.has_call_scale() || ffn.down.has_call_scale()) {
+    if (tokens <= most) return most;
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "m: is %d; with a scale per call this layer takes %d tokens at once, so send fewer or "
+        "upload the weights with an input_scale",
+        tokens, most));
+  }
+  // Each slice reads every expert again, so each expert should get its share of rows.
+  const int64_t least = std::max(kMinLaunchRows, kMinLaunchRows * gate_up.l / top_k);
+  return std::min(most, AffordableRows(top_k * (gate_up.n * gate_up.k + down.n * down.k), least));
+}
+
+absl::Status Engine::Reserve(Call& call, OutputLimit output_limit) {
+  if (call.y_bytes() > output_limit.bytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("y: [%d, %d] takes %d bytes; %s leaves room for %d, so send fewer rows",
+                        call.m, call.n, call.y_bytes(), output_limit.name, output_limit.bytes));
+  }
+  BLOCKGEMM_ASSIGN_OR_RETURN(call.admission,
+                             in_flight_.Reserve("the call", call.operand_bytes + call.y_bytes()));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Call>> Engine::Admit(const GemmRequest& request,
                                                     OutputLimit output_limit) {
   auto call = std::make_unique<Call>();
-  BLOCKGEMM_ASSIGN_OR_RETURN(call->stored, registry_.Find(request.weight, request.version));
+  auto& gemm = std::get<GemmWork>(call->work);
+  Product& product = gemm.product;
+  BLOCKGEMM_ASSIGN_OR_RETURN(product.stored, registry_.Find(request.weight, request.version));
   BLOCKGEMM_RETURN_IF_ERROR(Validate(request, *call));
-  const WeightSpec& spec = call->weight().spec();
-  int64_t bytes = call->y_bytes();
-  if (bytes > output_limit.bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("y: [%d, %d] takes %d bytes; %s leaves room for %d, so send fewer rows",
-                        call->rows.m, spec.shape.n, bytes, output_limit.name, output_limit.bytes));
-  }
+  ForEachOperand(request, [&call](Bytes operand) { call->operand_bytes += std::ssize(operand); });
+  BLOCKGEMM_RETURN_IF_ERROR(Reserve(*call, output_limit));
+
+  const WeightSpec& spec = product.weight().spec();
   BLOCKGEMM_ASSIGN_OR_RETURN(
       const Planner::Plan plan,
-      planner_.PlanFor(call->problem,
+      planner_.PlanFor(product.problem,
                        {.name = request.tactic, .batch_invariant = spec.batch_invariant}));
-  call->tactic = plan.tactic;
-  call->tactic_is_pinned = !request.tactic.empty();
+  product.tactic = plan.tactic;
+  gemm.tactic_is_pinned = !request.tactic.empty();
   call->latency = plan.latency;
 
-  ForEachOperand(request, [&bytes](Bytes operand) { bytes += std::ssize(operand); });
-  BLOCKGEMM_ASSIGN_OR_RETURN(call->admission, in_flight_.Reserve("the call", bytes));
-  BLOCKGEMM_RETURN_IF_ERROR(ConvertOperands(request, *call));
-  GemmOptions& options = call->options;
+  BLOCKGEMM_RETURN_IF_ERROR(ConvertOperands(request, gemm));
+  GemmOptions& options = gemm.options;
   call->launch_rows = LaunchRows(spec.shape, options);
-  if (call->rows.m > call->launch_rows && !options.x_quantized) {
+  if (call->m > call->launch_rows && !options.x_quantized) {
     // A per-call scale must come from all of the rows, not from each slice.
-    options.activation = WithGivenScale(options.activation, options.x_type, call->rows.x,
-                                        call->rows.m, spec.shape.k);
+    options.activation =
+        WithGivenScale(options.activation, options.x_type, gemm.x, call->m, spec.shape.k);
   }
   return call;
+}
+
+absl::StatusOr<std::unique_ptr<Call>> Engine::Admit(FfnRequest& request, OutputLimit output_limit) {
+  auto call = std::make_unique<Call>();
+  auto& ffn = call->work.emplace<FfnWork>();
+  BLOCKGEMM_ASSIGN_OR_RETURN(ffn.gate_up.stored,
+                             registry_.Find(request.gate_up_weight, request.gate_up_version));
+  BLOCKGEMM_ASSIGN_OR_RETURN(ffn.down.stored,
+                             registry_.Find(request.down_weight, request.down_version));
+  BLOCKGEMM_RETURN_IF_ERROR(Validate(request, *call));
+  BLOCKGEMM_ASSIGN_OR_RETURN(call->launch_rows, LaunchTokens(ffn, call->m));
+  if (request.routing) ffn.routing = *std::move(request.routing);
+  call->operand_bytes = std::ssize(request.x.data) + std::ssize(BytesOf(ffn.routing.expert_ids)) +
+                        std::ssize(BytesOf(ffn.routing.expert_weights));
+  BLOCKGEMM_RETURN_IF_ERROR(Reserve(*call, output_limit));
+
+  const auto step = [](const Product& product) {
+    return Planner::Layer::Step{product.problem, product.weight().spec().batch_invariant};
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(
+      const Planner::LayerPlan plan,
+      planner_.PlanFor({step(ffn.gate_up), step(ffn.down), call->m, ffn.options.top_k}));
+  ffn.gate_up.tactic = plan.gate_up;
+  ffn.down.tactic = plan.down;
+  call->latency = plan.latency;
+  return call;
+}
+
+void Engine::Record(const Call& call) {
+  if (call.m > 0) call.latency->Observe(call.timings, call.rows_done > 0);
+  metrics_.CountBytes(call.operand_bytes, call.status.ok() ? call.y_bytes() : 0);
 }
 
 absl::StatusOr<Clock::time_point> DeadlineAfter(Clock::time_point arrival, double seconds) {

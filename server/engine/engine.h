@@ -31,6 +31,10 @@ class Engine {
   // Checks a request, reserves its operands' and its result's bytes, and chooses its tactic. The
   // front then gives the call a Y and passes it to the scheduler.
   absl::StatusOr<std::unique_ptr<Call>> Admit(const GemmRequest& request, OutputLimit output_limit);
+  // Moves the request's routing into the call.
+  absl::StatusOr<std::unique_ptr<Call>> Admit(FfnRequest& request, OutputLimit output_limit);
+  // Puts a finished call in the metrics.
+  void Record(const Call& call);
 
   // The most rows of one launch: what the back end can take, and others can afford to wait for.
   int64_t LaunchRows(const WeightShape& shape, const GemmOptions& options) const;
@@ -42,7 +46,12 @@ class Engine {
   Ledger& in_flight() { return in_flight_; }
 
  private:
+  absl::Status Reserve(Call& call, OutputLimit output_limit);
+  int64_t AffordableRows(int64_t products_per_row, int64_t least) const;
+  absl::StatusOr<int64_t> LaunchTokens(const FfnWork& ffn, int64_t tokens) const;
+
   Backend& backend_;
+  Metrics& metrics_;
   const int64_t launch_products_;
   Registry registry_;
   Planner planner_;

@@ -1,6 +1,7 @@
 #include "server/engine/launcher.h"
 
 #include <algorithm>
+#include <variant>
 
 #include "kernels/formats/quantize.h"
 
@@ -11,39 +12,62 @@ const void* Advance(const void* operand, int64_t bytes) {
   return operand == nullptr ? nullptr : static_cast<const uint8_t*>(operand) + bytes;
 }
 
-Rows RowRange(const Call& call, int64_t first, int64_t count) {
-  const GemmOptions& options = call.options;
+Rows RowRange(const Call& call, const GemmWork& gemm, int64_t first, int64_t count) {
+  const GemmOptions& options = gemm.options;
   const Recipe& recipe = options.activation.recipe;
-  const WeightShape& shape = call.problem.shape;
-  const int64_t x_row = options.x_quantized ? CodeBytesPerRow(recipe.element, shape.k)
-                                            : shape.k * SizeOf(options.x_type);
+  const int64_t k = gemm.product.problem.shape.k;
+  const int64_t x_row =
+      options.x_quantized ? CodeBytesPerRow(recipe.element, k) : k * SizeOf(options.x_type);
   return {.m = count,
-          .x = Advance(call.rows.x, first * x_row),
-          .x_scales = Advance(call.rows.x_scales, first * ScaleBytesPerRow(recipe.format, shape.k)),
-          .c = Advance(call.rows.c, first * shape.n * SizeOf(options.c_type)),
-          .y = static_cast<uint8_t*>(call.rows.y) + first * shape.n * SizeOf(options.y_type)};
+          .x = Advance(gemm.x, first * x_row),
+          .x_scales = Advance(gemm.x_scales, first * ScaleBytesPerRow(recipe.format, k)),
+          .c = Advance(gemm.c, first * call.n * SizeOf(options.c_type)),
+          .y = call.y + first * call.y_row_bytes()};
 }
 
-int64_t EndOfSlice(const Call& call) {
-  return std::min(call.rows.m, call.rows_done + call.launch_rows);
+FfnRows RowRange(const Call& call, const FfnWork& ffn, int64_t first, int64_t count) {
+  const FfnOptions& options = ffn.options;
+  return {.m = count,
+          .x = Advance(ffn.x, first * ffn.gate_up.problem.shape.k * SizeOf(options.x_type)),
+          .expert_ids = ffn.routing.expert_ids.data() + first * options.top_k,
+          .expert_weights = ffn.routing.expert_weights.data() + first * options.top_k,
+          .y = call.y + first * call.y_row_bytes()};
+}
+
+int64_t EndOfSlice(const Call& call) { return std::min(call.m, call.rows_done + call.launch_rows); }
+
+bool Agree(const Product& first, const Product& second) {
+  return first.stored == second.stored && !first.has_call_scale() &&
+         first.problem.accumulation == second.problem.accumulation &&
+         first.tactic.order == second.tactic.order;
+}
+
+bool Agree(const GemmWork& first, const GemmWork& second) {
+  // Equal options also rule out a call's own bias, which has an address of its own.
+  return Agree(first.product, second.product) && first.options == second.options &&
+         first.tactic_is_pinned == second.tactic_is_pinned &&
+         (!first.tactic_is_pinned || first.product.tactic.id == second.product.tactic.id);
+}
+
+bool Agree(const FfnWork& first, const FfnWork& second) {
+  return Agree(first.gate_up, second.gate_up) && Agree(first.down, second.down) &&
+         first.options == second.options;
 }
 
 }  // namespace
 
 bool CanMerge(const Call& first, const Call& second) {
-  // Equal options also rule out a call's own bias, which has an address of its own.
-  return first.stored == second.stored && first.options == second.options &&
-         first.options.activation.recipe.source != ScaleSource::kCall &&
-         first.problem.accumulation == second.problem.accumulation &&
-         first.tactic.order == second.tactic.order &&
-         first.tactic_is_pinned == second.tactic_is_pinned &&
-         (!first.tactic_is_pinned || first.tactic.id == second.tactic.id);
+  return std::visit(
+      [&second]<typename Work>(const Work& work) {
+        const Work* other = std::get_if<Work>(&second.work);
+        return other != nullptr && Agree(work, *other);
+      },
+      first.work);
 }
 
 // A launch wants the rows of each matrix together, so the calls on a stack are interleaved:
 // every call's rows for matrix 0, then every call's rows for matrix 1.
-int64_t Launcher::ListPieces(absl::Span<Call* const> calls) {
-  const int64_t matrices = calls.front()->problem.shape.l;
+int64_t Launcher::ListPieces(absl::Span<Call* const> calls, int64_t matrices) {
   pieces_.clear();
   group_rows_.assign(matrices, 0);
   group_starts_.assign(calls.size(), 0);
@@ -52,14 +76,15 @@ int64_t Launcher::ListPieces(absl::Span<Call* const> calls) {
   for (int64_t matrix = 0; matrix < matrices; ++matrix) {
     for (size_t i = 0; i < calls.size(); ++i) {
       const Call& call = *calls[i];
+      const auto& gemm = std::get<GemmWork>(call.work);
       const int64_t first = std::max(group_starts_[i], call.rows_done);
-      group_starts_[i] += matrices == 1 ? call.rows.m : call.group_rows[matrix];
+      group_starts_[i] += matrices == 1 ? call.m : gemm.group_rows[matrix];
       const int64_t count = std::min(group_starts_[i], EndOfSlice(call)) - first;
       if (count <= 0) continue;
       if (previous == &call) {
         pieces_.back().m += count;
       } else {
-        pieces_.push_back(RowRange(call, first, count));
+        pieces_.push_back(RowRange(call, gemm, first, count));
       }
       previous = &call;
       group_rows_[matrix] += static_cast<int32_t>(count);
@@ -71,20 +96,44 @@ int64_t Launcher::ListPieces(absl::Span<Call* const> calls) {
 }
 
 // Within the calls' order of summation, the launch is free to take the tile that suits its size.
-Tactic Launcher::TacticFor(const Call& first, int64_t rows) {
-  if (rows == first.rows.m || first.tactic_is_pinned) return first.tactic;
-  Problem problem = first.problem;
-  problem.m = rows;
-  problem.groups = CountGroups(group_rows_);
-  const auto plan = planner_.PlanFor(problem, {.order = first.tactic.order});
-  return plan.ok() ? plan->tactic : first.tactic;
+Tactic Launcher::TacticFor(const Product& product, const Problem& launch) {
+  if (launch.m == product.problem.m) return product.tactic;
+  const auto plan = planner_.PlanFor(launch, {.order = product.tactic.order});
+  return plan.ok() ? plan->tactic : product.tactic;
 }
 
-void Launcher::Launch(absl::Span<Call* const> calls) {
-  const Call& first = *calls.front();
-  const int64_t rows = ListPieces(calls);
+absl::StatusOr<RunTimes> Launcher::Run(const GemmWork& first, absl::Span<Call* const> calls) {
+  const Product& product = first.product;
+  Problem launch = product.problem;
+  launch.m = ListPieces(calls, launch.shape.l);
+  launch.groups = CountGroups(group_rows_);
+  return backend_.Run(product.weight(),
+                      first.tactic_is_pinned ? product.tactic : TacticFor(product, launch),
+                      first.options, pieces_, group_rows_);
+}
+
+absl::StatusOr<RunTimes> Launcher::Run(const FfnWork& first, absl::Span<Call* const> calls) {
+  ffn_pieces_.clear();
+  int64_t rows = 0;
+  for (const Call* call : calls) {
+    const FfnRows& piece =
+        ffn_pieces_.emplace_back(RowRange(*call, std::get<FfnWork>(call->work), call->rows_done,
+                                          EndOfSlice(*call) - call->rows_done));
+    rows += CountRoutedRows(piece.m, first.options.top_k, piece.expert_ids);
+  }
+  const auto step = [&](const Product& product) {
+    Problem launch = product.problem;
+    launch.m = std::max<int64_t>(rows, 1);
+    // At most so many: merged calls may share experts, and a slice may miss some.
+    launch.groups = std::min({launch.m, launch.shape.l, launch.groups * std::ssize(calls)});
+    return FfnStep{&product.weight(), TacticFor(product, launch)};
+  };
+  return backend_.RunFfn(step(first.gate_up), step(first.down), first.options, ffn_pieces_);
+}
+
+absl::Status Launcher::Launch(absl::Span<Call* const> calls) {
   const absl::StatusOr<RunTimes> times =
-      backend_.Run(first.weight(), TacticFor(first, rows), first.options, pieces_, group_rows_);
+      std::visit([&](const auto& first) { return Run(first, calls); }, calls.front()->work);
   for (Call* call : calls) {
     call->status = times.status();
     if (!times.ok()) continue;
@@ -94,6 +143,7 @@ void Launcher::Launch(absl::Span<Call* const> calls) {
     call->timings.device += times->device;
     call->timings.copy_out += times->copy_out;
   }
+  return times.status();
 }
 
 }  // namespace blockgemm::server

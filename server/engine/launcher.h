@@ -1,4 +1,4 @@
-// Turns calls into one Backend::Run: a slice of a large call, a whole call, or several merged.
+// Turns calls into one launch: a slice of a large call, a whole call, or several merged.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +21,19 @@ class Launcher {
 
   // Runs the next `launch_rows` rows of each call, and updates its progress, status and timings.
   // Several calls must be mergeable and fit one launch together.
-  void Launch(absl::Span<Call* const> calls);
+  absl::Status Launch(absl::Span<Call* const> calls);
 
  private:
-  int64_t ListPieces(absl::Span<Call* const> calls);
-  Tactic TacticFor(const Call& first, int64_t rows);
+  absl::StatusOr<RunTimes> Run(const GemmWork& first, absl::Span<Call* const> calls);
+  absl::StatusOr<RunTimes> Run(const FfnWork& first, absl::Span<Call* const> calls);
+  int64_t ListPieces(absl::Span<Call* const> calls, int64_t matrices);
+  Tactic TacticFor(const Product& product, const Problem& launch);
 
   Backend& backend_;
   Planner& planner_;
   // Kept between launches for their capacity.
   std::vector<Rows> pieces_;
+  std::vector<FfnRows> ffn_pieces_;
   std::vector<int32_t> group_rows_;
   std::vector<int64_t> group_starts_;
 };

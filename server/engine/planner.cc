@@ -1,8 +1,5 @@
 #include "server/engine/planner.h"
 
-#include <filesystem>
-#include <system_error>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/status.h"
@@ -24,14 +21,6 @@ Planner::Planner(const Backend& backend, Metrics& metrics, std::string tuning_fi
       tuning_file_(std::move(tuning_file)),
       tuned_(backend.device().model, BuildName()) {}
 
-absl::StatusOr<std::vector<std::string>> Planner::LoadTuning() {
-  if (tuning_file_.empty()) return std::vector<std::string>();
-  if (std::error_code error; !std::filesystem::exists(tuning_file_, error) && !error) {
-    return std::vector{absl::StrCat(tuning_file_, " does not exist; tuning will create it")};
-  }
-  return tuned_.Load(tuning_file_);
-}
-
 absl::StatusOr<Tactic> Planner::Choose(const Problem& problem, const TacticRequest& request) const {
   return ChooseTactic(backend_, problem, request, &tuned_);
 }
@@ -44,9 +33,28 @@ absl::StatusOr<Planner::Plan> Planner::PlanFor(const Problem& problem,
 
   Plan plan;
   BLOCKGEMM_ASSIGN_OR_RETURN(plan.tactic, Choose(problem, request));
-  if (!request.order) plan.latency = &metrics_.Latency(problem.shape, problem.m);
+  if (!request.order) plan.latency = &metrics_.GemmLatency(problem.shape, problem.m);
   if (plans_.size() >= kMaxPlans) plans_.clear();
   plans_.emplace(std::move(key), plan);
+  return plan;
+}
+
+absl::StatusOr<Planner::LayerPlan> Planner::PlanFor(const Layer& layer) {
+  const absl::MutexLock lock(&mutex_);
+  if (const auto found = layer_plans_.find(layer); found != layer_plans_.end()) {
+    return found->second;
+  }
+
+  const auto choose = [this](const Layer::Step& step) {
+    return Choose(step.problem, {.batch_invariant = step.batch_invariant});
+  };
+  LayerPlan plan;
+  BLOCKGEMM_ASSIGN_OR_RETURN(plan.gate_up, choose(layer.gate_up));
+  BLOCKGEMM_ASSIGN_OR_RETURN(plan.down, choose(layer.down));
+  plan.latency = &metrics_.FfnLatency(layer.gate_up.problem.shape, layer.down.problem.shape,
+                                      layer.tokens, layer.top_k);
+  if (layer_plans_.size() >= kMaxPlans) layer_plans_.clear();
+  layer_plans_.emplace(layer, plan);
   return plan;
 }
 
@@ -55,9 +63,9 @@ absl::Status Planner::Keep(absl::Span<const Problem> problems, std::string_view 
     const absl::MutexLock lock(&mutex_);
     for (const Problem& problem : problems) tuned_.Set(problem, tactic);
     plans_.clear();
+    layer_plans_.clear();
   }
   if (tuning_file_.empty()) return absl::OkStatus();
-  const absl::MutexLock lock(&saving_);
   const absl::Status saved = tuned_.Save(tuning_file_);
   if (saved.ok()) return saved;
   return absl::FailedPreconditionError(absl::StrCat(

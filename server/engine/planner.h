@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -29,15 +28,47 @@ class Planner {
     const ShapeLatency* latency = nullptr;
   };
 
+  // All that the plan of an Ffn call depends on.
+  struct Layer {
+    struct Step {
+      Problem problem;
+      bool batch_invariant = false;
+
+      bool operator==(const Step&) const = default;
+    };
+
+    Step gate_up;
+    Step down;
+    int64_t tokens = 0;
+    int top_k = 0;
+
+    bool operator==(const Layer&) const = default;
+
+    template <typename State>
+    friend State AbslHashValue(State state, const Layer& layer) {
+      const Problem& problem = layer.gate_up.problem;
+      return State::combine(std::move(state), problem.shape.format, problem.shape.l,
+                            problem.shape.n, problem.shape.k, problem.m, problem.groups,
+                            layer.tokens);
+    }
+  };
+
+  struct LayerPlan {
+    Tactic gate_up;
+    Tactic down;
+    const ShapeLatency* latency = nullptr;
+  };
+
   // `tuning_file` may be empty.
   Planner(const Backend& backend, Metrics& metrics, std::string tuning_file);
 
-  // Reads the tuning file, if there is one yet, and returns warnings about the entries it ignored.
-  absl::StatusOr<std::vector<std::string>> LoadTuning();
+  // For loading what was tuned earlier, before the first call.
+  TuningTable& tuned() { return tuned_; }
 
   // The plan of a call. One that asks for an order is a launch's, and has no histograms.
   absl::StatusOr<Plan> PlanFor(const Problem& problem, const TacticRequest& request);
-  // The same choice, with nothing remembered.
+  absl::StatusOr<LayerPlan> PlanFor(const Layer& layer);
+  // A choice, with nothing remembered.
   absl::StatusOr<Tactic> Choose(const Problem& problem, const TacticRequest& request) const;
 
   // Prefers `tactic` from now on, and saves the tuning file.
@@ -64,9 +95,9 @@ class Planner {
   Metrics& metrics_;
   const std::string tuning_file_;
   TuningTable tuned_;
-  absl::Mutex saving_;
   absl::Mutex mutex_;
   absl::flat_hash_map<Key, Plan> plans_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<Layer, LayerPlan> layer_plans_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace blockgemm::server

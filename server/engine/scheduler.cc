@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+
 namespace blockgemm::server {
 namespace {
 
@@ -29,13 +31,13 @@ Scheduler::Scheduler(Launcher launcher, Metrics& metrics, int64_t max_merge)
 void Scheduler::Run(Call& call) {
   Waiter waiter;
   const absl::MutexLock lock(&mutex_);
-  queue_.push_back({&call, &waiter});
+  Push({&call, &waiter});
   while (!call.finished) StepLocked(waiter);
 }
 
 void Scheduler::Enqueue(Call& call, Waiter& waiter) {
   const absl::MutexLock lock(&mutex_);
-  queue_.push_back({&call, &waiter});
+  Push({&call, &waiter});
 }
 
 void Scheduler::Step(Waiter& waiter) {
@@ -43,22 +45,44 @@ void Scheduler::Step(Waiter& waiter) {
   StepLocked(waiter);
 }
 
-void Scheduler::RunAlone(absl::FunctionRef<void()> task) {
+absl::Status Scheduler::RunAlone(absl::FunctionRef<absl::Status()> task) {
   Waiter waiter;
   const absl::MutexLock lock(&mutex_);
-  queue_.push_back({nullptr, &waiter});
-  while (busy_ || queue_.front().waiter != &waiter) waiter.wake_.Wait(&mutex_);
+  Push({nullptr, &waiter});
+  while (failure_.ok() && (busy_ || queue_.front().waiter != &waiter)) waiter.wake_.Wait(&mutex_);
+  if (!failure_.ok()) return failure_;
   queue_.pop_front();
   busy_ = true;
   mutex_.Unlock();
-  task();
+  absl::Status outcome = task();
   mutex_.Lock();
-  ReleaseDevice();
+  ReleaseDevice(outcome);
+  return outcome;
+}
+
+void Scheduler::Fail(const absl::Status& cause) {
+  const absl::MutexLock lock(&mutex_);
+  FailLocked(cause);
+}
+
+absl::Status Scheduler::failure() const {
+  const absl::MutexLock lock(&mutex_);
+  return failure_;
+}
+
+Scheduler::Activity Scheduler::activity() const {
+  const absl::MutexLock lock(&mutex_);
+  return {busy_, turns_};
 }
 
 int64_t Scheduler::queued() const {
   const absl::MutexLock lock(&mutex_);
   return std::ssize(queue_);
+}
+
+void Scheduler::Push(Entry entry) {
+  queue_.push_back(entry);
+  if (!failure_.ok()) FailLocked(failure_);
 }
 
 bool Scheduler::CanLaunch() const {
@@ -71,10 +95,10 @@ void Scheduler::StepLocked(Waiter& waiter) {
     busy_ = true;
     TakeBatch();
     mutex_.Unlock();
-    LaunchBatch();
+    const absl::Status outcome = LaunchBatch();
     mutex_.Lock();
     SettleBatch();
-    ReleaseDevice();
+    ReleaseDevice(outcome);
   } else {
     waiter.wake_.Wait(&mutex_);
   }
@@ -85,12 +109,12 @@ void Scheduler::TakeBatch() {
   batch_.assign(1, queue_.front());
   queue_.pop_front();
   const Call& first = *batch_.front().call;
-  int64_t room = std::min(first.launch_rows, kMaxMergedRows) - first.rows.m;
+  int64_t room = std::min(first.launch_rows, kMaxMergedRows) - first.m;
   auto kept = queue_.begin();
   for (const Entry& entry : queue_) {
-    if (std::ssize(batch_) < max_merge_ && entry.call != nullptr && entry.call->rows.m <= room &&
+    if (std::ssize(batch_) < max_merge_ && entry.call != nullptr && entry.call->m <= room &&
         CanMerge(first, *entry.call)) {
-      room -= entry.call->rows.m;
+      room -= entry.call->m;
       batch_.push_back(entry);
     } else {
       *kept++ = entry;
@@ -99,38 +123,56 @@ void Scheduler::TakeBatch() {
   queue_.erase(kept, queue_.end());
 }
 
-void Scheduler::LaunchBatch() {
+absl::Status Scheduler::LaunchBatch() {
   const Clock::time_point now = Clock::now();
   live_.clear();
   for (const auto& [call, waiter] : batch_) {
     call->status = CheckWanted(*call, now);
-    if (call->status.ok() && call->rows.m > 0) live_.push_back(call);
+    if (call->status.ok() && call->m > 0) live_.push_back(call);
   }
-  if (live_.empty()) return;
-  launcher_.Launch(live_);
+  if (live_.empty()) return absl::OkStatus();
+  absl::Status outcome = launcher_.Launch(live_);
   metrics_.ObserveLaunch(std::ssize(live_));
+  return outcome;
 }
 
 void Scheduler::SettleBatch() {
   const Clock::time_point now = Clock::now();
-  for (const auto& [call, waiter] : batch_) {
-    if (call->status.ok() && call->rows_done < call->rows.m) {
-      queue_.push_back({call, waiter});
-      continue;
+  for (const Entry& entry : batch_) {
+    if (entry.call->status.ok() && entry.call->rows_done < entry.call->m) {
+      Push(entry);
+    } else {
+      Finish(entry, now);
     }
-    Timings& timings = call->timings;
-    timings.total = absl::FromChrono(now - call->arrival);
-    timings.queue = std::max(timings.total - timings.copy_in - timings.device - timings.copy_out,
-                             absl::ZeroDuration());
-    waiter->has_news_ = true;
-    waiter->wake_.Signal();
-    call->finished = true;
   }
 }
 
-void Scheduler::ReleaseDevice() {
+void Scheduler::Finish(Entry entry, Clock::time_point now) {
+  entry.waiter->has_news_ = true;
+  entry.waiter->wake_.Signal();
+  if (entry.call == nullptr) return;
+  Timings& timings = entry.call->timings;
+  timings.total = absl::FromChrono(now - entry.call->arrival);
+  timings.queue = std::max(timings.total - timings.copy_in - timings.device - timings.copy_out,
+                           absl::ZeroDuration());
+  entry.call->finished = true;
+}
+
+void Scheduler::ReleaseDevice(const absl::Status& outcome) {
   busy_ = false;
+  ++turns_;
+  if (outcome.code() == absl::StatusCode::kUnavailable) FailLocked(outcome);
   if (!queue_.empty()) queue_.front().waiter->wake_.Signal();
+}
+
+void Scheduler::FailLocked(const absl::Status& cause) {
+  failure_.Update(absl::UnavailableError(absl::StrCat("the device is lost: ", cause.message())));
+  const Clock::time_point now = Clock::now();
+  for (const Entry& entry : queue_) {
+    if (entry.call != nullptr) entry.call->status = failure_;
+    Finish(entry, now);
+  }
+  queue_.clear();
 }
 
 }  // namespace blockgemm::server

@@ -59,9 +59,11 @@ absl::StatusOr<absl::Duration> MedianTime(Engine& engine, const Weight& weight,
   std::array<absl::Duration, kTimedLaunches> times;
   for (absl::Duration& time : times) {
     if (engine.in_flight().closed()) return StoppingError();
-    absl::StatusOr<absl::Duration> measured;
-    engine.scheduler().RunAlone([&] { measured = engine.backend().Time(weight, problem, tactic); });
-    BLOCKGEMM_ASSIGN_OR_RETURN(time, measured);
+    const auto measure = [&]() -> absl::Status {
+      BLOCKGEMM_ASSIGN_OR_RETURN(time, engine.backend().Time(weight, problem, tactic));
+      return absl::OkStatus();
+    };
+    BLOCKGEMM_RETURN_IF_ERROR(engine.scheduler().RunAlone(measure));
   }
   std::ranges::sort(times);
   return times[times.size() / 2];

@@ -13,11 +13,6 @@
 namespace blockgemm::server {
 namespace {
 
-absl::StatusOr<int64_t> RowsOfX(std::string_view field, const Dims& shape, int64_t k) {
-  if (shape.size() == 2 && shape[0] >= 0 && shape[1] == k) return shape[0];
-  return Invalid("%s.shape: is %s; this weight needs [m, %d] with m >= 0", field, Listed(shape), k);
-}
-
 struct StoredX {
   StoredMatrix codes;
   StoredMatrix scales;
@@ -39,40 +34,42 @@ bool IsEmpty(const ActivationRequest& q) {
          q.input_scale.values.empty();
 }
 
-absl::Status ValidateX(const Tensor& x, const GemmRequest& request, Call& call) {
-  const WeightSpec& spec = call.weight().spec();
-  BLOCKGEMM_ASSIGN_OR_RETURN(call.rows.m, RowsOfX("x", x.shape, spec.shape.k));
+// Both return m.
+absl::StatusOr<int64_t> ValidateX(const Tensor& x, const GemmRequest& request, GemmWork& gemm) {
+  const WeightSpec& spec = gemm.product.weight().spec();
+  BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t m, RowsOfX("x", x.shape, spec.shape.k));
   BLOCKGEMM_RETURN_IF_ERROR(CheckData("x", x));
-  BLOCKGEMM_ASSIGN_OR_RETURN(call.options.activation,
+  BLOCKGEMM_ASSIGN_OR_RETURN(gemm.options.activation,
                              ResolveCallActivation(spec, request.activation));
-  call.options.x_type = x.type;
-  call.rows.x = x.data.data();
-  return absl::OkStatus();
+  gemm.options.x_type = x.type;
+  gemm.x = x.data.data();
+  return m;
 }
 
-absl::Status ValidateX(const QuantizedTensor& x, const GemmRequest& request, Call& call) {
-  const WeightShape& shape = call.weight().spec().shape;
+absl::StatusOr<int64_t> ValidateX(const QuantizedTensor& x, const GemmRequest& request,
+                                  GemmWork& gemm) {
+  const WeightShape& shape = gemm.product.weight().spec().shape;
   if (!IsEmpty(request.activation)) {
     return Invalid("activation: is set, but quantized_x is quantized already; leave it out");
   }
   if (!x.segment_rows.empty()) return Invalid("quantized_x.segment_rows: only weights have them");
-  BLOCKGEMM_ASSIGN_OR_RETURN(call.rows.m, RowsOfX("quantized_x", x.shape, shape.k));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t m, RowsOfX("quantized_x", x.shape, shape.k));
   BLOCKGEMM_ASSIGN_OR_RETURN(
-      call.options.activation,
+      gemm.options.activation,
       ResolveQuantizedX(shape, x.format, x.element.value_or(InfoOf(x.format).element),
                         x.global_scale));
   BLOCKGEMM_ASSIGN_OR_RETURN(const StoredX stored, StorageOf(x));
   BLOCKGEMM_RETURN_IF_ERROR(stored.codes.CheckSize("quantized_x.data", std::ssize(x.data)));
   BLOCKGEMM_RETURN_IF_ERROR(stored.scales.CheckSize("quantized_x.scales", std::ssize(x.scales)));
-  call.options.x_quantized = true;
-  call.rows.x = x.data.data();
-  call.rows.x_scales = x.scales.data();
-  return absl::OkStatus();
+  gemm.options.x_quantized = true;
+  gemm.x = x.data.data();
+  gemm.x_scales = x.scales.data();
+  return m;
 }
 
-absl::Status ValidateAddends(const GemmRequest& request, Call& call) {
-  const WeightShape& shape = call.weight().spec().shape;
-  GemmOptions& options = call.options;
+absl::Status ValidateAddends(const GemmRequest& request, int64_t m, GemmWork& gemm) {
+  const WeightShape& shape = gemm.product.weight().spec().shape;
+  GemmOptions& options = gemm.options;
   options.alpha = request.alpha;
   options.beta = request.beta.value_or(request.c ? 1.0F : 0.0F);
   if (!std::isfinite(options.alpha))
@@ -87,32 +84,37 @@ absl::Status ValidateAddends(const GemmRequest& request, Call& call) {
     if (options.beta == 0.0F) return absl::OkStatus();
     return Invalid("beta: is %g, but the call has no c for it to multiply", options.beta);
   }
-  if (const Dims needed = {call.rows.m, shape.n}; request.c->shape != needed) {
+  if (const Dims needed = {m, shape.n}; request.c->shape != needed) {
     return Invalid("c.shape: is %s; this call needs %s", Listed(request.c->shape), Listed(needed));
   }
   BLOCKGEMM_RETURN_IF_ERROR(CheckData("c", *request.c));
   if (options.beta != 0.0F) {
     options.c_type = request.c->type;
-    call.rows.c = request.c->data.data();
+    gemm.c = request.c->data.data();
   }
   return absl::OkStatus();
 }
 
-absl::Status ValidateGroups(const std::vector<int64_t>& counts, Call& call) {
-  const int64_t l = call.weight().spec().shape.l;
+absl::Status ValidateGroups(const std::vector<int64_t>& counts, int64_t m, GemmWork& gemm) {
+  const int64_t l = gemm.product.weight().spec().shape.l;
   if (l == 1 && counts.empty()) return absl::OkStatus();
-  int64_t left = call.rows.m;
+  int64_t left = m;
   for (const int64_t count : counts) left = count >= 0 && count <= left ? left - count : -1;
   if (std::ssize(counts) != l || left != 0) {
     return Invalid(
         "group_rows: is %s; it needs l = %d counts, none negative, that add up to m = %d",
-        Listed(counts), l, call.rows.m);
+        Listed(counts), l, m);
   }
-  if (l > 1) call.group_rows.assign(counts.begin(), counts.end());
+  if (l > 1) gemm.group_rows.assign(counts.begin(), counts.end());
   return absl::OkStatus();
 }
 
 }  // namespace
+
+absl::StatusOr<int64_t> RowsOfX(std::string_view field, const Dims& shape, int64_t k) {
+  if (shape.size() == 2 && shape[0] >= 0 && shape[1] == k) return shape[0];
+  return Invalid("%s.shape: is %s; this weight needs [m, %d] with m >= 0", field, Listed(shape), k);
+}
 
 absl::Status CheckRowLimit(int64_t m) {
   if (m <= kMaxM) return absl::OkStatus();
@@ -120,33 +122,36 @@ absl::Status CheckRowLimit(int64_t m) {
 }
 
 absl::Status Validate(const GemmRequest& request, Call& call) {
-  BLOCKGEMM_RETURN_IF_ERROR(
-      std::visit([&](const auto& x) { return ValidateX(x, request, call); }, request.x));
-  BLOCKGEMM_RETURN_IF_ERROR(CheckRowLimit(call.rows.m));
-  BLOCKGEMM_RETURN_IF_ERROR(ValidateAddends(request, call));
-  BLOCKGEMM_RETURN_IF_ERROR(ValidateGroups(request.group_rows, call));
-  call.options.y_type = request.output_type.value_or(call.options.x_type);
-  call.problem =
-      ProblemOf(call.weight(), call.options.activation.recipe, std::max<int64_t>(call.rows.m, 1),
-                CountGroups(call.group_rows), request.accumulation);
+  auto& gemm = std::get<GemmWork>(call.work);
+  const auto validate_x = [&](const auto& x) { return ValidateX(x, request, gemm); };
+  BLOCKGEMM_ASSIGN_OR_RETURN(call.m, std::visit(validate_x, request.x));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckRowLimit(call.m));
+  BLOCKGEMM_RETURN_IF_ERROR(ValidateAddends(request, call.m, gemm));
+  BLOCKGEMM_RETURN_IF_ERROR(ValidateGroups(request.group_rows, call.m, gemm));
+  const Weight& weight = gemm.product.weight();
+  call.n = weight.spec().shape.n;
+  call.y_type = gemm.options.y_type = request.output_type.value_or(gemm.options.x_type);
+  gemm.product.problem =
+      ProblemOf(weight, gemm.options.activation.recipe, std::max<int64_t>(call.m, 1),
+                CountGroups(gemm.group_rows), request.accumulation);
   return absl::OkStatus();
 }
 
-absl::Status ConvertOperands(const GemmRequest& request, Call& call) {
+absl::Status ConvertOperands(const GemmRequest& request, GemmWork& gemm) {
   if (request.bias) {
-    call.bias = ToFloats(request.bias->type, request.bias->data);
-    call.options.bias = call.bias.data();
+    gemm.bias = ToFloats(request.bias->type, request.bias->data);
+    gemm.options.bias = gemm.bias.data();
   }
   const auto* x = std::get_if<QuantizedTensor>(&request.x);
   if (x == nullptr) return absl::OkStatus();
   BLOCKGEMM_ASSIGN_OR_RETURN(const StoredX stored, StorageOf(*x));
   if (x->data_layout != Layout::kRowMajor) {
-    call.x_codes = stored.codes.ToRowMajor(x->data.data());
-    call.rows.x = call.x_codes.data();
+    gemm.row_major_x = stored.codes.ToRowMajor(x->data.data());
+    gemm.x = gemm.row_major_x.data();
   }
   if (x->scale_layout != Layout::kRowMajor) {
-    call.x_scales = stored.scales.ToRowMajor(x->scales.data());
-    call.rows.x_scales = call.x_scales.data();
+    gemm.row_major_scales = stored.scales.ToRowMajor(x->scales.data());
+    gemm.x_scales = gemm.row_major_scales.data();
   }
   return absl::OkStatus();
 }

@@ -1,19 +1,17 @@
 #include "server/metrics/metrics.h"
 
+#include <algorithm>
 #include <bit>
-#include <exception>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/formats/names.h"
-#include "prometheus/collectable.h"
 #include "prometheus/counter.h"
-#include "prometheus/exposer.h"
+#include "prometheus/gauge.h"
 #include "prometheus/histogram.h"
 #include "prometheus/metric_family.h"
 #include "prometheus/registry.h"
+#include "prometheus/text_serializer.h"
 
 namespace blockgemm::server {
 namespace {
@@ -24,7 +22,20 @@ std::vector<double> Doubling(double first, int count) {
   return bounds;
 }
 
-std::string SizeLabel(int64_t size) { return size == 0 ? "other" : absl::StrCat(size); }
+int64_t RoundedUp(int64_t m) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(m)));
+}
+
+// Earlier releases had these metrics under other names, which dashboards may still use.
+void AddOlderNames(std::vector<prometheus::MetricFamily>& families) {
+  for (const auto& [name, older] : {std::pair{"blockgemm_merged_calls", "blockgemm_launch_calls"},
+                                    std::pair{"blockgemm_queue_depth", "blockgemm_queued_calls"}}) {
+    const auto found = std::ranges::find(families, name, &prometheus::MetricFamily::name);
+    if (found == families.end()) continue;
+    families.push_back(
+        {older, absl::StrCat("The same as ", name, "."), found->type, found->metric});
+  }
+}
 
 }  // namespace
 
@@ -54,44 +65,9 @@ void ShapeLatency::Observe(const Timings& timings, bool launched) const {
   copy_out.Observe(absl::ToDoubleSeconds(timings.copy_out));
 }
 
-class Metrics::Gauges final : public prometheus::Collectable {
- public:
-  struct Gauge {
-    std::string name;
-    std::string help;
-    std::function<int64_t()> read;
-  };
-
-  void Add(Gauge gauge) {
-    const absl::MutexLock lock(&mutex_);
-    gauges_.push_back(std::move(gauge));
-  }
-
-  void Clear() {
-    const absl::MutexLock lock(&mutex_);
-    gauges_.clear();
-  }
-
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    std::vector<prometheus::MetricFamily> families;
-    const absl::MutexLock lock(&mutex_);
-    for (const Gauge& gauge : gauges_) {
-      prometheus::ClientMetric sample;
-      sample.gauge.value = static_cast<double>(gauge.read());
-      families.push_back({gauge.name, gauge.help, prometheus::MetricType::Gauge, {sample}});
-    }
-    return families;
-  }
-
- private:
-  mutable absl::Mutex mutex_;
-  std::vector<Gauge> gauges_ ABSL_GUARDED_BY(mutex_);
-};
-
 Metrics::Metrics(int64_t max_shapes)
     : max_shapes_(max_shapes),
-      registry_(std::make_shared<prometheus::Registry>()),
-      gauges_(std::make_shared<Gauges>()),
+      registry_(std::make_unique<prometheus::Registry>()),
       rpcs_(prometheus::BuildCounter()
                 .Name("blockgemm_rpcs_total")
                 .Help("Finished RPCs. A stream counts once.")
@@ -100,15 +76,37 @@ Metrics::Metrics(int64_t max_shapes)
                  .Name("blockgemm_calls_total")
                  .Help("Answered calls, those in streams and shared memory included.")
                  .Register(*registry_)),
-      durations_(prometheus::BuildHistogram()
-                     .Name("blockgemm_gemm_duration_seconds")
-                     .Help("Time in each stage of a Gemm call. m is rounded up to a power of two.")
-                     .Register(*registry_)),
-      launches_(prometheus::BuildHistogram()
-                    .Name("blockgemm_launch_calls")
-                    .Help("Calls that shared a launch.")
-                    .Register(*registry_)
-                    .Add({}, Doubling(1, 7))) {}
+      gemm_durations_(
+          prometheus::BuildHistogram()
+              .Name("blockgemm_gemm_duration_seconds")
+              .Help("Time in each stage of a Gemm call. m is rounded up to a power of two.")
+              .Register(*registry_)),
+      ffn_durations_(
+          prometheus::BuildHistogram()
+              .Name("blockgemm_ffn_duration_seconds")
+              .Help("Time in each stage of an Ffn call. m is rounded up to a power of two.")
+              .Register(*registry_)),
+      merged_calls_(prometheus::BuildHistogram()
+                        .Name("blockgemm_merged_calls")
+                        .Help("Calls that shared a launch.")
+                        .Register(*registry_)
+                        .Add({}, Doubling(1, 7))),
+      bytes_(prometheus::BuildCounter()
+                 .Name("blockgemm_transferred_bytes_total")
+                 .Help("Tensors' bytes: in for operands and uploads, out for results.")
+                 .Register(*registry_)),
+      bytes_in_(bytes_.Add({{"direction", "in"}})),
+      bytes_out_(bytes_.Add({{"direction", "out"}})),
+      corrupt_entries_(prometheus::BuildCounter()
+                           .Name("blockgemm_store_corrupt_entries_total")
+                           .Help("Entries of a store that were damaged, and so not loaded.")
+                           .Register(*registry_)
+                           .Add({})),
+      disabled_families_(
+          prometheus::BuildGauge()
+              .Name("blockgemm_kernel_families_disabled")
+              .Help("1 for a family of kernels that failed the self-test, and is not used.")
+              .Register(*registry_)) {}
 
 Metrics::~Metrics() = default;
 
@@ -120,48 +118,66 @@ CodeCounter Metrics::Calls(std::string_view transport) {
   return {calls_, "transport", std::string(transport)};
 }
 
-const ShapeLatency& Metrics::Latency(const WeightShape& shape, int64_t m) {
-  ShapeKey key = {shape.format, std::bit_ceil(static_cast<uint64_t>(m)), shape.n, shape.k};
+const ShapeLatency& Metrics::GemmLatency(const WeightShape& shape, int64_t m) {
+  return Latency(gemm_durations_, shape.format,
+                 {{"m", RoundedUp(m)}, {"n", shape.n}, {"k", shape.k}});
+}
+
+const ShapeLatency& Metrics::FfnLatency(const WeightShape& gate_up, const WeightShape& down,
+                                        int64_t m, int top_k) {
+  return Latency(ffn_durations_, gate_up.format,
+                 {{"m", RoundedUp(m)},
+                  {"n", down.n},
+                  {"k", gate_up.k},
+                  {"inner", down.k},
+                  {"experts", down.l},
+                  {"top_k", top_k}});
+}
+
+const ShapeLatency& Metrics::Latency(prometheus::Family<prometheus::Histogram>& family,
+                                     Format format, const std::map<std::string, int64_t>& sizes) {
+  Labels labels = {{"format", std::string(NameOf(format))}};
+  for (const auto& [name, size] : sizes) labels[name] = absl::StrCat(size);
   const absl::MutexLock lock(&mutex_);
-  if (!shapes_.contains(key) && std::ssize(shapes_) >= max_shapes_) key = {shape.format, 0, 0, 0};
-  if (const auto found = shapes_.find(key); found != shapes_.end()) return found->second;
+  if (!shapes_.contains(labels) && std::ssize(shapes_) >= max_shapes_) {
+    for (const auto& [name, size] : sizes) labels[name] = "other";
+  }
+  if (const auto found = shapes_.find(labels); found != shapes_.end()) return found->second;
 
   const auto stage = [&](const char* name) -> prometheus::Histogram& {
-    return durations_.Add({{"format", std::string(NameOf(shape.format))},
-                           {"m", SizeLabel(std::get<1>(key))},
-                           {"n", SizeLabel(std::get<2>(key))},
-                           {"k", SizeLabel(std::get<3>(key))},
-                           {"stage", name}},
-                          Doubling(2e-6, 23));
+    Labels staged = labels;
+    staged["stage"] = name;
+    return family.Add(staged, Doubling(2e-6, 23));
   };
   const ShapeLatency latency = {stage("queue"), stage("copy_in"), stage("device"),
                                 stage("copy_out"), stage("total")};
-  return shapes_.emplace(key, latency).first->second;
+  return shapes_.emplace(std::move(labels), latency).first->second;
 }
 
-void Metrics::ObserveLaunch(int64_t calls) { launches_.Observe(static_cast<double>(calls)); }
+void Metrics::ObserveLaunch(int64_t calls) { merged_calls_.Observe(static_cast<double>(calls)); }
 
-void Metrics::Watch(std::string name, std::string help, std::function<int64_t()> read) {
-  gauges_->Add({std::move(name), std::move(help), std::move(read)});
+void Metrics::CountBytes(int64_t in, int64_t out) {
+  bytes_in_.Increment(static_cast<double>(in));
+  bytes_out_.Increment(static_cast<double>(out));
 }
 
-absl::StatusOr<int> Metrics::Serve(const std::string& address) {
-  try {
-    exposer_ = std::make_unique<prometheus::Exposer>(address);
-  } catch (const std::exception&) {
-    return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", address,
-                                               ": it is in use, or is no HOST:PORT of this host"));
+void Metrics::CountCorruptEntries(int64_t count) {
+  corrupt_entries_.Increment(static_cast<double>(count));
+}
+
+void Metrics::SetFamilyDisabled(const std::string& family, bool disabled) {
+  disabled_families_.Add({{"family", family}}).Set(disabled ? 1 : 0);
+}
+
+std::string Metrics::Render(const std::vector<Reading>& readings) const {
+  std::vector<prometheus::MetricFamily> families = registry_->Collect();
+  for (const Reading& reading : readings) {
+    prometheus::ClientMetric sample;
+    sample.gauge.value = static_cast<double>(reading.value);
+    families.push_back({reading.name, reading.help, prometheus::MetricType::Gauge, {sample}});
   }
-  exposer_->RegisterCollectable(registry_);
-  exposer_->RegisterCollectable(gauges_);
-  return exposer_->GetListeningPorts().front();
-}
-
-void Metrics::StopServing() {
-  if (exposer_ == nullptr) return;
-  gauges_->Clear();
-  // The HTTP server takes two seconds to notice that it should stop. Nobody need wait for that.
-  std::thread([exposer = std::move(exposer_)] {}).detach();
+  AddOlderNames(families);
+  return prometheus::TextSerializer().Serialize(families);
 }
 
 }  // namespace blockgemm::server

@@ -1,25 +1,24 @@
 // What Prometheus scrapes. A call records through references that were looked up beforehand.
-// docs/metrics.md lists the series. No label holds a caller's text.
+// docs/operations.md lists the series. No label holds a caller's text.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <tuple>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "proto/messages.h"
 
 namespace prometheus {
 class Counter;
-class Exposer;
+class Gauge;
 class Histogram;
 class Registry;
 template <typename T>
@@ -59,36 +58,50 @@ struct ShapeLatency {
 // Thread-safe. What it hands out lasts as long as it does.
 class Metrics {
  public:
+  // A gauge that is read at each scrape.
+  struct Reading {
+    std::string name;
+    std::string help;
+    int64_t value;
+  };
+
   explicit Metrics(int64_t max_shapes);
   ~Metrics();
 
   CodeCounter Rpcs(std::string_view method);
   CodeCounter Calls(std::string_view transport);
-  // Once there are `max_shapes`, new shapes share their format's "other".
-  const ShapeLatency& Latency(const WeightShape& shape, int64_t m);
+  // Once there are `max_shapes` of both kinds together, new shapes share their format's "other".
+  const ShapeLatency& GemmLatency(const WeightShape& shape, int64_t m);
+  const ShapeLatency& FfnLatency(const WeightShape& gate_up, const WeightShape& down, int64_t m,
+                                 int top_k);
   void ObserveLaunch(int64_t calls);
+  void CountBytes(int64_t in, int64_t out);
+  void CountCorruptEntries(int64_t count);
+  void SetFamilyDisabled(const std::string& family, bool disabled);
 
-  // A gauge that is read at each scrape, until StopServing.
-  void Watch(std::string name, std::string help, std::function<int64_t()> read);
-
-  // Serves /metrics on HOST:PORT, and returns the port.
-  absl::StatusOr<int> Serve(const std::string& address);
-  void StopServing();
+  // In Prometheus's text format.
+  std::string Render(const std::vector<Reading>& readings) const;
 
  private:
-  class Gauges;
-  using ShapeKey = std::tuple<Format, int64_t, int64_t, int64_t>;  // With m, n, k; zeros for other.
+  using Labels = std::map<std::string, std::string>;
+
+  const ShapeLatency& Latency(prometheus::Family<prometheus::Histogram>& family, Format format,
+                              const std::map<std::string, int64_t>& sizes);
 
   const int64_t max_shapes_;
-  const std::shared_ptr<prometheus::Registry> registry_;
-  const std::shared_ptr<Gauges> gauges_;
+  const std::unique_ptr<prometheus::Registry> registry_;
   prometheus::Family<prometheus::Counter>& rpcs_;
   prometheus::Family<prometheus::Counter>& calls_;
-  prometheus::Family<prometheus::Histogram>& durations_;
-  prometheus::Histogram& launches_;
+  prometheus::Family<prometheus::Histogram>& gemm_durations_;
+  prometheus::Family<prometheus::Histogram>& ffn_durations_;
+  prometheus::Histogram& merged_calls_;
+  prometheus::Family<prometheus::Counter>& bytes_;
+  prometheus::Counter& bytes_in_;
+  prometheus::Counter& bytes_out_;
+  prometheus::Counter& corrupt_entries_;
+  prometheus::Family<prometheus::Gauge>& disabled_families_;
   absl::Mutex mutex_;
-  std::map<ShapeKey, ShapeLatency> shapes_ ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<prometheus::Exposer> exposer_;
+  std::map<Labels, ShapeLatency> shapes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace blockgemm::server

@@ -4,18 +4,23 @@
 #include <atomic>
 #include <thread>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/wire_format_lite.h"
+#include "grpcpp/support/proto_buffer_reader.h"
 #include "kernels/errors.h"
 #include "kernels/status.h"
+#include "server/wire.h"
 
 namespace blockgemm::server {
 namespace {
 
 // Room in a reply for all that is not Y.
 constexpr int64_t kReplyHeadBytes = 1024;
+// A larger request is not parsed or copied unless max_in_flight_bytes has room for it.
+constexpr int64_t kSmallRequestBytes = 64 << 10;
 
 // How often an idle thread looks for a turn left lying, and for how long after the last request.
 constexpr absl::Duration kWatchInterval = absl::Microseconds(250);
@@ -35,6 +40,20 @@ Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_poi
   return now + (deadline - std::chrono::system_clock::now());
 }
 
+// Of a GemmStreamRequest that is refused unparsed.
+uint64_t IdOf(grpc::ByteBuffer& request) {
+  using Format = google::protobuf::internal::WireFormatLite;
+  const uint32_t id_tag =
+      Format::MakeTag(v1::GemmStreamRequest::kIdFieldNumber, Format::WIRETYPE_VARINT);
+  grpc::ProtoBufferReader reader(&request);
+  google::protobuf::io::CodedInputStream in(&reader);
+  uint64_t id = 0;
+  while (const uint32_t tag = in.ReadTag()) {
+    if (!(tag == id_tag ? in.ReadVarint64(&id) : Format::SkipField(&in, tag))) break;
+  }
+  return id;
+}
+
 }  // namespace
 
 // A stream's threads take turns to read, and each then runs and answers the call that it read. So a
@@ -46,8 +65,8 @@ Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_poi
 // back for it, and an idle one looks in now and then in case that takes long.
 class CallHandlers::Pipeline {
  public:
-  Pipeline(CallHandlers& handlers, grpc::ServerContext& context, Stream& stream)
-      : handlers_(handlers), context_(context), stream_(stream) {}
+  Pipeline(CallHandlers& handlers, Rpc& rpc, Stream& stream)
+      : handlers_(handlers), rpc_(rpc), stream_(stream) {}
 
   void Serve() {
     Work();
@@ -59,7 +78,7 @@ class CallHandlers::Pipeline {
   void Work() {
     while (TakeTurn()) {
       grpc::ByteBuffer request;
-      if (!stream_.Read(&request)) break;
+      if (!stream_.Read(&request)) break;  // A stream may be idle for any time.
       Answer(request);
     }
     const absl::MutexLock lock(&mutex_);
@@ -69,7 +88,7 @@ class CallHandlers::Pipeline {
 
   bool TakeTurn() {
     // One stream of large calls must leave room for other callers.
-    const int64_t share = handlers_.options_.max_in_flight_bytes / 8;
+    const int64_t share = handlers_.engine_.in_flight().limit() / 8;
     const absl::MutexLock lock(&mutex_);
     ++idle_;
     while (!ended_ && (reading_ || held_bytes_ > share)) {
@@ -100,40 +119,35 @@ class CallHandlers::Pipeline {
     }
   }
 
-  absl::Status Accept(grpc::ByteBuffer& request, Accepted& accepted) {
-    const Clock::time_point arrival = Clock::now();
-    Payload x;
-    BLOCKGEMM_RETURN_IF_ERROR(Split(request, kStreamX, *accepted.message, x));
-    return handlers_.Accept(context_, arrival, x, accepted);
-  }
-
   void Answer(grpc::ByteBuffer& request) {
     StackMessage<v1::GemmStreamResponse> response;
     absl::StatusOr<grpc::Slice> y;
     int64_t bytes = 0;
     {
       Accepted accepted;
-      const absl::Status status = Accept(request, accepted);
+      const absl::Status status =
+          handlers_.Accept(Method::kStream, rpc_.context(), request, accepted);
       if (status.ok()) bytes = static_cast<int64_t>(request.Length()) + accepted.call->y_bytes();
       request.Clear();
       PassTurn(bytes);
       response->set_id(accepted.message->id());
-      y = status.ok() ? handlers_.Run(*accepted.call, *response->mutable_gemm()) : status;
+      y = status.ok() ? handlers_.Run(*accepted.call, *response) : status;
     }
     if (!y.ok()) Encode(y.status(), *response->mutable_error());
     handlers_.stream_calls_.Count(y.status().code());
-    const grpc::ByteBuffer reply = Join(*response, kStreamY, std::move(y).value_or(grpc::Slice()));
+    const grpc::ByteBuffer reply = Join(*response, response->has_ffn() ? kStreamFfnY : kStreamY,
+                                        std::move(y).value_or(grpc::Slice()));
     --unanswered_;
     {
       const absl::MutexLock lock(&writing_);
-      stream_.Write(reply);  // If the client has gone, the next read says so.
+      rpc_.Write(stream_, reply);  // If the client has gone, the next read says so.
     }
     const absl::MutexLock lock(&mutex_);
     held_bytes_ -= bytes;
   }
 
   CallHandlers& handlers_;
-  grpc::ServerContext& context_;
+  Rpc& rpc_;
   Stream& stream_;
   absl::Mutex writing_;
   absl::Mutex mutex_;
@@ -157,64 +171,85 @@ CallHandlers::CallHandlers(Engine& engine, Staging& staging, Metrics& metrics,
       unary_calls_(metrics.Calls("unary")),
       stream_calls_(metrics.Calls("stream")) {}
 
-absl::Status CallHandlers::Accept(grpc::ServerContext& context, Clock::time_point arrival,
-                                  const Payload& x, Accepted& accepted) {
-  const v1::GemmStreamRequest& message = *accepted.message;
-  if (message.has_ffn()) return absl::UnimplementedError("this server has no Ffn");
-  if (!message.has_gemm()) return Invalid("the request has neither gemm nor ffn");
-  BLOCKGEMM_ASSIGN_OR_RETURN(GemmRequest request, Decode(message.gemm()));
-  if (message.gemm().has_output()) return Invalid("output: is only for shared memory");
-  BLOCKGEMM_ASSIGN_OR_RETURN(const Clock::time_point deadline,
-                             DeadlineAfter(arrival, message.timeout_seconds()));
-  if (message.gemm().x().has_data()) {
-    accepted.x = staging_.Allocate(static_cast<int64_t>(x.size));
-    x.CopyTo(accepted.x.get());
-    std::get<Tensor>(request.x).data = {accepted.x.get(), x.size};
+absl::Status CallHandlers::Accept(Method method, grpc::ServerContext& context,
+                                  grpc::ByteBuffer& request, Accepted& accepted) {
+  const Clock::time_point arrival = Clock::now();
+  v1::GemmStreamRequest& message = *accepted.message;
+  absl::StatusOr<Ledger::Entry> room = Ledger::Entry();
+  if (const auto bytes = static_cast<int64_t>(request.Length()); bytes > kSmallRequestBytes) {
+    room = engine_.in_flight().Reserve("the call", bytes);
   }
-  BLOCKGEMM_ASSIGN_OR_RETURN(
-      accepted.call,
-      engine_.Admit(request, {"max_message_bytes", options_.max_message_bytes - kReplyHeadBytes}));
-  accepted.call->arrival = arrival;
-  accepted.call->deadline = std::min(deadline, DeadlineOf(context, arrival));
+  if (!room.ok()) {
+    if (method == Method::kStream) message.set_id(IdOf(request));
+    return room.status();
+  }
+
+  Payload x;
+  BLOCKGEMM_RETURN_IF_ERROR(method == Method::kStream ? Split(request, message, x)
+                            : method == Method::kFfn
+                                ? Split(request, kUnaryFfnX, *message.mutable_ffn(), x)
+                                : Split(request, kUnaryX, *message.mutable_gemm(), x));
+  const auto admit = [&](const auto& encoded,
+                         auto& plain) -> absl::StatusOr<std::unique_ptr<Call>> {
+    if (encoded.has_output()) return Invalid("output: is only for shared memory");
+    if (encoded.x().has_data()) {
+      accepted.x = staging_.Allocate(static_cast<int64_t>(x.size));
+      x.CopyTo(accepted.x.get());
+      *DenseX(plain) = {accepted.x.get(), x.size};
+    }
+    room->reset();  // The call reserves for itself.
+    return engine_.Admit(plain,
+                         {"max_message_bytes", options_.max_message_bytes - kReplyHeadBytes});
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(accepted.call, DecodeCall(message, {}, arrival, admit));
+  accepted.call->deadline = std::min(accepted.call->deadline, DeadlineOf(context, arrival));
   accepted.call->cancelled = [&context] { return context.IsCancelled(); };
   return absl::OkStatus();
 }
 
-absl::StatusOr<grpc::Slice> CallHandlers::Run(Call& call, v1::GemmResponse& response) {
+absl::StatusOr<grpc::Slice> CallHandlers::Run(Call& call, v1::GemmStreamResponse& response) {
   auto output = std::make_unique<Output>();
   output->y = staging_.Allocate(call.y_bytes());
-  call.rows.y = output->y.get();
+  call.y = output->y.get();
   engine_.scheduler().Run(call);
-  call.Record();
+  engine_.Record(call);
   BLOCKGEMM_RETURN_IF_ERROR(call.status);
-  Encode(call.Result(), response);
+  EncodeResult(call, response);
   output->admission = std::move(call.admission);
   return grpc::Slice(
-      call.rows.y, call.y_bytes(), [](void* held) { delete static_cast<Output*>(held); },
+      call.y, call.y_bytes(), [](void* held) { delete static_cast<Output*>(held); },
       output.release());
 }
 
-absl::Status CallHandlers::Gemm(grpc::ServerContext& context, const grpc::ByteBuffer& request,
-                                grpc::ByteBuffer& reply) {
+absl::Status CallHandlers::Unary(Method method, Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) {
+  grpc::ByteBuffer request;
+  BLOCKGEMM_RETURN_IF_ERROR(rpc.ReadRequest(reader, request));
   absl::Status status = [&]() -> absl::Status {
-    const Clock::time_point arrival = Clock::now();
-    grpc::ByteBuffer wire = request;  // Shares the bytes.
     Accepted accepted;
-    Payload x;
-    BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kUnaryX, *accepted.message->mutable_gemm(), x));
-    BLOCKGEMM_RETURN_IF_ERROR(Accept(context, arrival, x, accepted));
-    StackMessage<v1::GemmResponse> response;
+    BLOCKGEMM_RETURN_IF_ERROR(Accept(method, rpc.context(), request, accepted));
+    request.Clear();
+    StackMessage<v1::GemmStreamResponse> response;
     BLOCKGEMM_ASSIGN_OR_RETURN(grpc::Slice y, Run(*accepted.call, *response));
-    Join(*response, kUnaryY, std::move(y)).Swap(&reply);
+    (method == Method::kFfn ? Join(response->ffn(), kUnaryFfnY, std::move(y))
+                            : Join(response->gemm(), kUnaryY, std::move(y)))
+        .Swap(&reply);
     return absl::OkStatus();
   }();
   unary_calls_.Count(status.code());
   return status;
 }
 
-absl::Status CallHandlers::GemmStream(grpc::ServerContext& context, Stream& stream) {
-  Pipeline(*this, context, stream).Serve();
-  return context.IsCancelled() ? absl::CancelledError() : absl::OkStatus();
+absl::Status CallHandlers::Gemm(Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) {
+  return Unary(Method::kGemm, rpc, reader, reply);
+}
+
+absl::Status CallHandlers::Ffn(Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) {
+  return Unary(Method::kFfn, rpc, reader, reply);
+}
+
+absl::Status CallHandlers::GemmStream(Rpc& rpc, Stream& stream) {
+  Pipeline(*this, rpc, stream).Serve();
+  return rpc.context().IsCancelled() ? absl::CancelledError() : absl::OkStatus();
 }
 
 }  // namespace blockgemm::server

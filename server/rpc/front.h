@@ -11,6 +11,7 @@
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/options.h"
+#include "server/rpc/security.h"
 #include "server/shm/front.h"
 
 namespace blockgemm::server {
@@ -20,13 +21,14 @@ class RpcFront {
   // All outlive the front.
   struct Parts {
     const Options& options;
+    const Security& security;
     Engine& engine;
     Metrics& metrics;
     ShmFront* shm;  // Null without --shm.
     std::function<ServerInfo()> info;
   };
 
-  static absl::StatusOr<std::unique_ptr<RpcFront>> Start(Parts parts);
+  static absl::StatusOr<std::unique_ptr<RpcFront>> Start(const Parts& parts);
   // Cancels the RPCs that are still open, and waits for their handlers.
   virtual ~RpcFront() = default;
 
@@ -34,8 +36,5 @@ class RpcFront {
   virtual const std::vector<std::string>& addresses() const = 0;
   virtual void FailHealthChecks() = 0;
 };
-
-// HOST:PORT with another port.
-std::string WithPort(const std::string& address, int port);
 
 }  // namespace blockgemm::server

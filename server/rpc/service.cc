@@ -1,12 +1,10 @@
 #include "server/rpc/service.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "grpcpp/impl/codegen/proto_utils.h"
-#include "grpcpp/impl/rpc_service_method.h"
-#include "grpcpp/support/method_handler.h"
+#include "grpcpp/support/proto_buffer_reader.h"
 #include "kernels/errors.h"
 #include "kernels/status.h"
 #include "proto/convert.h"
@@ -15,36 +13,47 @@
 namespace blockgemm::server {
 namespace {
 
-namespace internal = grpc::internal;
-using internal::RpcMethod;
-
 constexpr int32_t kMaxPageSize = 1000;
 // Keeps a page within the 4 MiB that a client takes by default.
 constexpr size_t kMaxPageBytes = size_t{2} << 20;
 
-// gRPC's handler for each list of parameters, as generated code would choose it.
-template <typename... Arguments>
-struct Kind;
+// For the requests that hold no tensor.
+constexpr size_t kMaxSmallRequestBytes = size_t{1} << 20;
+
+absl::Status ReadSmall(Rpc& rpc, auto& stream, google::protobuf::MessageLite& request) {
+  grpc::ByteBuffer wire;
+  BLOCKGEMM_RETURN_IF_ERROR(rpc.ReadRequest(stream, wire));
+  if (wire.Length() > kMaxSmallRequestBytes) {
+    return Invalid("the request has %d bytes; no %s needs over %d", wire.Length(),
+                   request.GetTypeName(), kMaxSmallRequestBytes);
+  }
+  grpc::ProtoBufferReader bytes(&wire);
+  if (request.ParseFromZeroCopyStream(&bytes)) return absl::OkStatus();
+  return Invalid("the message is no %s", request.GetTypeName());
+}
+
+grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message) {
+  return Join(message, {}, {});
+}
+
 template <typename Request, typename Response>
-struct Kind<const Request, Response> {
-  static constexpr RpcMethod::RpcType kType = RpcMethod::NORMAL_RPC;
-  using Handler = internal::RpcMethodHandler<Service, Request, Response>;
-};
-template <typename Request, typename Response>
-struct Kind<grpc::ServerReader<Request>, Response> {
-  static constexpr RpcMethod::RpcType kType = RpcMethod::CLIENT_STREAMING;
-  using Handler = internal::ClientStreamingHandler<Service, Request, Response>;
-};
-template <typename Request, typename Response>
-struct Kind<const Request, grpc::ServerWriter<Response>> {
-  static constexpr RpcMethod::RpcType kType = RpcMethod::SERVER_STREAMING;
-  using Handler = internal::ServerStreamingHandler<Service, Request, Response>;
-};
-template <typename Request, typename Response>
-struct Kind<grpc::ServerReaderWriter<Response, Request>> {
-  static constexpr RpcMethod::RpcType kType = RpcMethod::BIDI_STREAMING;
-  using Handler = internal::BidiStreamingHandler<Service, Request, Response>;
-};
+Gate::OneReply Unary(absl::Status (Service::*handler)(const Request&, Response&),
+                     Service* service) {
+  return [handler, service](Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) -> absl::Status {
+    Request request;
+    BLOCKGEMM_RETURN_IF_ERROR(ReadSmall(rpc, reader, request));
+    Response response;
+    BLOCKGEMM_RETURN_IF_ERROR((service->*handler)(request, response));
+    reply = Serialize(response);
+    return absl::OkStatus();
+  };
+}
+
+template <typename Owner, typename... Arguments>
+std::function<absl::Status(Arguments...)> Raw(absl::Status (Owner::*handler)(Arguments...),
+                                              Owner* owner) {
+  return std::bind_front(handler, owner);
+}
 
 template <typename Plain, typename Wire>
 absl::Status Reply(const absl::StatusOr<Plain>& result, Wire& response) {
@@ -52,85 +61,71 @@ absl::Status Reply(const absl::StatusOr<Plain>& result, Wire& response) {
   return result.status();
 }
 
-absl::StatusOr<Registry::Pending> ReadHeader(Registry& registry,
-                                             grpc::ServerReader<grpc::ByteBuffer>& reader) {
+absl::StatusOr<Registry::Pending> ReadHeader(Rpc& rpc, Reader& reader, Registry& registry,
+                                             Metrics& metrics) {
   grpc::ByteBuffer wire;
   v1::UploadWeightsRequest message;
   Payload unused;
-  if (reader.Read(&wire)) BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kChunkData, message, unused));
+  if (rpc.Read(reader, wire)) BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kChunkData, message, unused));
   if (!message.has_header()) return Invalid("an upload must start with its header");
   BLOCKGEMM_ASSIGN_OR_RETURN(const UploadRequest request, Decode(message.header()));
+  for (const Bytes part : PartsOf(request)) metrics.CountBytes(std::ssize(part), 0);
   return registry.Begin(request);
 }
 
-absl::Status TakeChunk(grpc::ByteBuffer& wire, Upload& upload) {
+absl::Status TakeChunk(grpc::ByteBuffer& wire, Upload& upload, Metrics& metrics) {
   v1::UploadWeightsRequest message;
   Payload data;
   BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kChunkData, message, data));
   if (!message.has_chunk()) return Invalid("only chunks may follow an upload's header");
   BLOCKGEMM_ASSIGN_OR_RETURN(const UploadPart part, Decode(message.chunk().part()));
-  BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t * place, upload.Claim(part, message.chunk().offset(),
-                                                           static_cast<int64_t>(data.size)));
+  const auto size = static_cast<int64_t>(data.size);
+  BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t * place, upload.Claim(part, message.chunk().offset(), size));
   data.CopyTo(place);
+  metrics.CountBytes(size, 0);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-Service::Method::Method(const std::string& name, Metrics& metrics)
-    : path(MethodPath(name)), outcomes(metrics.Rpcs(name)) {}
-
-template <typename Owner, typename... Arguments>
-void Service::Add(const std::string& name, Owner& owner,
-                  absl::Status (Owner::*handler)(Context&, Arguments&...)) {
-  Method& method = methods_.emplace_back(name, parts_.metrics);
-  const auto gate = [&method, &owner, handler](Service* service, Context* context,
-                                               Arguments*... arguments) {
-    const absl::StatusOr<Ledger::Entry> slot = service->rpcs_.Reserve("another RPC", 1);
-    const absl::Status status =
-        slot.ok() ? (owner.*handler)(*context, *arguments...) : slot.status();
-    method.outcomes.Count(status.code());
-    return ToGrpc(status);
-  };
-  using ThisKind = Kind<Arguments...>;
-  AddMethod(new internal::RpcServiceMethod(method.path.c_str(), ThisKind::kType,
-                                           new typename ThisKind::Handler(gate, this)));
-}
-
-Service::Service(RpcFront::Parts parts, Staging& staging)
+Service::Service(RpcFront::Parts parts, Staging& staging, Gate& gate)
     : parts_(std::move(parts)),
       registry_(parts_.engine.registry()),
-      calls_(parts_.engine, staging, parts_.metrics, parts_.options),
-      rpcs_("max_rpcs", parts_.options.max_rpcs, absl::StatusCode::kUnavailable) {
-  Add("UploadWeights", *this, &Service::UploadWeights);
-  Add("GetWeights", *this, &Service::GetWeights);
-  Add("ListWeights", *this, &Service::ListWeights);
-  Add("DeleteWeights", *this, &Service::DeleteWeights);
-  Add("Gemm", calls_, &CallHandlers::Gemm);
-  Add("Ffn", *this, &Service::Ffn);
-  Add("GemmStream", calls_, &CallHandlers::GemmStream);
-  Add("ListTactics", *this, &Service::ListTactics);
-  Add("Tune", *this, &Service::Tune);
-  Add("GetServerInfo", *this, &Service::GetServerInfo);
-  Add("OpenSharedMemory", *this, &Service::OpenSharedMemory);
+      calls_(parts_.engine, staging, parts_.metrics, parts_.options) {
+  const auto add = [&gate](const char* name, Role least_role, auto handler) {
+    gate.Add(MethodPath(name), least_role, std::move(handler));
+  };
+  add("UploadWeights", Role::kOwner, Raw(&Service::UploadWeights, this));
+  add("DeleteWeights", Role::kOwner, Unary(&Service::DeleteWeights, this));
+  add("GetWeights", Role::kCompute, Unary(&Service::GetWeights, this));
+  add("ListWeights", Role::kCompute, Unary(&Service::ListWeights, this));
+  add("Gemm", Role::kCompute, Raw(&CallHandlers::Gemm, &calls_));
+  add("Ffn", Role::kCompute, Raw(&CallHandlers::Ffn, &calls_));
+  add("GemmStream", Role::kCompute, Raw(&CallHandlers::GemmStream, &calls_));
+  add("ListTactics", Role::kCompute, Unary(&Service::ListTactics, this));
+  add("Tune", Role::kCompute, Raw(&Service::Tune, this));
+  add("GetServerInfo", Role::kCompute, Unary(&Service::GetServerInfo, this));
+  add("OpenSharedMemory", Role::kCompute, Unary(&Service::OpenSharedMemory, this));
 }
 
-absl::Status Service::UploadWeights(Context& context, grpc::ServerReader<grpc::ByteBuffer>& reader,
-                                    v1::WeightInfo& response) {
-  BLOCKGEMM_ASSIGN_OR_RETURN(Registry::Pending pending, ReadHeader(registry_, reader));
-  for (grpc::ByteBuffer wire; reader.Read(&wire);) {
-    BLOCKGEMM_RETURN_IF_ERROR(TakeChunk(wire, pending.upload));
+absl::Status Service::UploadWeights(Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(Registry::Pending pending,
+                             ReadHeader(rpc, reader, registry_, parts_.metrics));
+  for (grpc::ByteBuffer wire; rpc.Read(reader, wire); wire.Clear()) {
+    BLOCKGEMM_RETURN_IF_ERROR(TakeChunk(wire, pending.upload, parts_.metrics));
   }
-  return Reply(registry_.Commit(std::move(pending), [&context] { return context.IsCancelled(); }),
-               response);
+  const auto abandoned = [&rpc] { return rpc.stalled() || rpc.context().IsCancelled(); };
+  v1::WeightInfo response;
+  BLOCKGEMM_RETURN_IF_ERROR(Reply(registry_.Commit(std::move(pending), abandoned), response));
+  reply = Serialize(response);
+  return absl::OkStatus();
 }
 
-absl::Status Service::GetWeights(Context& /*context*/, const v1::GetWeightsRequest& request,
-                                 v1::WeightInfo& response) {
+absl::Status Service::GetWeights(const v1::GetWeightsRequest& request, v1::WeightInfo& response) {
   return Reply(registry_.Get(request.name()), response);
 }
 
-absl::Status Service::ListWeights(Context& /*context*/, const v1::ListWeightsRequest& request,
+absl::Status Service::ListWeights(const v1::ListWeightsRequest& request,
                                   v1::ListWeightsResponse& response) {
   const int32_t asked = request.page_size();
   if (asked < 0) return Invalid("page_size: is %d; it must not be negative", asked);
@@ -148,41 +143,37 @@ absl::Status Service::ListWeights(Context& /*context*/, const v1::ListWeightsReq
   return absl::OkStatus();
 }
 
-absl::Status Service::DeleteWeights(Context& /*context*/, const v1::DeleteWeightsRequest& request,
+absl::Status Service::DeleteWeights(const v1::DeleteWeightsRequest& request,
                                     v1::DeleteWeightsResponse& /*response*/) {
   return registry_.Delete(request.name());
 }
 
-absl::Status Service::Ffn(Context& /*context*/, const v1::FfnRequest& /*request*/,
-                          v1::FfnResponse& /*response*/) {
-  return absl::UnimplementedError("this server has no Ffn; use two Gemm calls");
-}
-
-absl::Status Service::ListTactics(Context& /*context*/, const v1::ListTacticsRequest& request,
+absl::Status Service::ListTactics(const v1::ListTacticsRequest& request,
                                   v1::ListTacticsResponse& response) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const TacticQuery query, Decode(request.problem()));
   return Reply(server::ListTactics(parts_.engine, query), response);
 }
 
-absl::Status Service::Tune(Context& /*context*/, const v1::TuneRequest& request,
-                           grpc::ServerWriter<v1::TuneResponse>& writer) {
+absl::Status Service::Tune(Rpc& rpc, Stream& stream) {
+  v1::TuneRequest request;
+  BLOCKGEMM_RETURN_IF_ERROR(ReadSmall(rpc, stream, request));
+  // A kept choice may change the bits that other callers get.
+  if (request.keep()) BLOCKGEMM_RETURN_IF_ERROR(rpc.Require(Role::kOwner));
   BLOCKGEMM_ASSIGN_OR_RETURN(const TacticQuery query, Decode(request.problem()));
-  return server::Tune(parts_.engine, query, request.keep(), [&writer](const TuneProgress& step) {
+  return server::Tune(parts_.engine, query, request.keep(), [&](const TuneProgress& step) {
     v1::TuneResponse response;
     Encode(step, response);
-    return writer.Write(response);
+    return rpc.Write(stream, Serialize(response));
   });
 }
 
-absl::Status Service::GetServerInfo(Context& /*context*/,
-                                    const v1::GetServerInfoRequest& /*request*/,
+absl::Status Service::GetServerInfo(const v1::GetServerInfoRequest& /*request*/,
                                     v1::ServerInfo& response) {
   Encode(parts_.info(), response);
   return absl::OkStatus();
 }
 
-absl::Status Service::OpenSharedMemory(Context& /*context*/,
-                                       const v1::OpenSharedMemoryRequest& /*request*/,
+absl::Status Service::OpenSharedMemory(const v1::OpenSharedMemoryRequest& /*request*/,
                                        v1::OpenSharedMemoryResponse& response) {
   if (parts_.shm == nullptr) {
     return absl::FailedPreconditionError("shared memory is off; start the server with --shm");

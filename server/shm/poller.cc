@@ -65,7 +65,7 @@ bool Poller::Serve() {
   }
   if (!busy) return accepted;
   engine_.scheduler().Step(waiter_);
-  for (const auto& region : regions_) region->AnswerIfFinished(outcomes_);
+  for (const auto& region : regions_) region->AnswerIfFinished(engine_, outcomes_);
   return true;
 }
 

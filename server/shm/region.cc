@@ -10,6 +10,7 @@
 #include "kernels/errors.h"
 #include "kernels/status.h"
 #include "proto/convert.h"
+#include "server/wire.h"
 
 namespace blockgemm::server {
 namespace {
@@ -17,15 +18,32 @@ namespace {
 constexpr size_t kMaxErrorBytes = 4096;
 
 // A kernel writes Y while it still reads the operands. Only C is read element by element.
-absl::Status CheckOverlap(const GemmRequest& request, const Call& call, Bytes y) {
-  const bool in_place =
-      request.c && request.c->data.data() == y.data() && request.c->type == call.options.y_type;
+template <typename Request>
+absl::Status CheckOverlap(const Request& request, Bytes y, DType y_type) {
   int overlaps = 0;
   ForEachOperand(request, [&](Bytes operand) {
     if (!operand.empty() && operand.begin() < y.end() && y.begin() < operand.end()) ++overlaps;
   });
-  if (overlaps <= (in_place ? 1 : 0)) return absl::OkStatus();
+  if constexpr (requires { request.c; }) {
+    if (request.c && request.c->data.data() == y.data() && request.c->type == y_type) --overlaps;
+  }
+  if (overlaps <= 0) return absl::OkStatus();
   return Invalid("output: Y would overlap an operand; it may only lie exactly on a C of its type");
+}
+
+template <typename Message, typename Request>
+absl::StatusOr<std::unique_ptr<Call>> AdmitInRegion(Engine& engine, MutableBytes data,
+                                                    const Message& message, Request& request) {
+  bool all_in_region = message.has_output();
+  ForEachOperand(request, [&](Bytes operand) {
+    all_in_region = all_in_region && (operand.empty() || Contains(data, operand));
+  });
+  if (!all_in_region) return Invalid("a call through a region needs a span for Y and each operand");
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Bytes room, Decode("output.", message.output(), data));
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto call, engine.Admit(request, {"output", std::ssize(room)}));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckOverlap(request, room.first(call->y_bytes()), call->y_type));
+  call->y = data.data() + message.output().offset();
+  return call;
 }
 
 }  // namespace
@@ -74,18 +92,10 @@ absl::StatusOr<std::unique_ptr<Call>> Region::Admit(Engine& engine) {
   if (!message->ParseFromString(request_)) return Invalid("the request is no GemmStreamRequest");
   id_ = message->id();
 
-  BLOCKGEMM_ASSIGN_OR_RETURN(const GemmRequest request, Decode(message->gemm(), data()));
-  bool all_in_region = message->gemm().has_output();
-  ForEachOperand(request, [&](Bytes operand) {
-    all_in_region = all_in_region && (operand.empty() || Contains(data(), operand));
-  });
-  if (!all_in_region) return Invalid("a call through a region needs a span for Y and each operand");
-  BLOCKGEMM_ASSIGN_OR_RETURN(const Bytes room, Decode("output.", message->gemm().output(), data()));
-  BLOCKGEMM_ASSIGN_OR_RETURN(auto call, engine.Admit(request, {"output", std::ssize(room)}));
-  BLOCKGEMM_RETURN_IF_ERROR(CheckOverlap(request, *call, room.first(call->y_bytes())));
-  BLOCKGEMM_ASSIGN_OR_RETURN(call->deadline, DeadlineAfter(arrival, message->timeout_seconds()));
-  call->arrival = arrival;
-  call->rows.y = data().data() + message->gemm().output().offset();
+  const auto admit = [&](const auto& encoded, auto& request) {
+    return AdmitInRegion(engine, data(), encoded, request);
+  };
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto call, DecodeCall(*message, data(), arrival, admit));
   call->cancelled = [this, sequence = sequence_] {
     return closed_ || header().cancelled.load() == sequence;
   };
@@ -105,11 +115,11 @@ void Region::Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outc
   engine.scheduler().Enqueue(*call_, waiter);
 }
 
-void Region::AnswerIfFinished(CodeCounter& outcomes) {
+void Region::AnswerIfFinished(Engine& engine, CodeCounter& outcomes) {
   if (!busy() || !call_->finished) return;
   Answer(call_->status);
   outcomes.Count(call_->status.code());
-  call_->Record();
+  engine.Record(*call_);
   call_.reset();
 }
 
@@ -117,10 +127,7 @@ void Region::Answer(const absl::Status& status) {
   StackMessage<v1::GemmStreamResponse> response;
   response->set_id(id_);
   if (status.ok()) {
-    GemmResult result = call_->Result();
-    result.y.data = {static_cast<const uint8_t*>(call_->rows.y),
-                     static_cast<size_t>(call_->y_bytes())};
-    Encode(result, *response->mutable_gemm(), data());
+    EncodeResult(*call_, *response, data());
   } else {
     Encode(absl::Status(status.code(), status.message().substr(0, kMaxErrorBytes)),
            *response->mutable_error());

@@ -36,7 +36,7 @@ class Region {
   void SetServerAsleep(bool asleep) const { header().server_asleep.store(asleep ? 1 : 0); }
   // Queues the request's call, or answers with why not.
   void Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outcomes);
-  void AnswerIfFinished(CodeCounter& outcomes);
+  void AnswerIfFinished(Engine& engine, CodeCounter& outcomes);
 
  private:
   Region() = default;

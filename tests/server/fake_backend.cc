@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/status.h"
+#include "kernels/tactics.h"
 
 namespace blockgemm::test {
 
@@ -46,14 +47,37 @@ std::vector<FakeBackend::Launch> FakeBackend::launches() const {
   return launches_;
 }
 
+absl::Status FakeBackend::Check() const {
+  return lost ? absl::UnavailableError("it is lost") : absl::OkStatus();
+}
+
+absl::Status FakeBackend::Begin(Launch launch) {
+  last_runner = std::this_thread::get_id();
+  const absl::MutexLock lock(&mutex_);
+  launches_.push_back(std::move(launch));
+  mutex_.Await(absl::Condition(&open_));
+  return Check();
+}
+
+Tactic FakeBackend::RealTactic(const Weight& weight, const Recipe& recipe,
+                               const Tactic& tactic) const {
+  return made_up_tactics ? ForwardingBackend::Tactics(ProblemOf(weight, recipe, 1)).front()
+                         : tactic;
+}
+
+absl::StatusOr<int64_t> FakeBackend::MemoryUsedBytes() const {
+  BLOCKGEMM_RETURN_IF_ERROR(Check());
+  return ForwardingBackend::MemoryUsedBytes();
+}
+
 absl::StatusOr<std::unique_ptr<Weight>> FakeBackend::Load(const WeightSource& source, int threads) {
-  BLOCKGEMM_ASSIGN_OR_RETURN(auto real, real_->Load(source, threads));
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto real, ForwardingBackend::Load(source, threads));
   return std::make_unique<TrackedWeight>(*this, std::move(real));
 }
 
 std::vector<Tactic> FakeBackend::Tactics(const Problem& problem) const {
   ++tactic_queries;
-  if (!made_up_tactics) return real_->Tactics(problem);
+  if (!made_up_tactics) return ForwardingBackend::Tactics(problem);
   std::vector<Tactic> tactics = {{.id = 0, .name = "split", .order = 1},
                                  {.id = 1, .name = "narrow", .order = 2},
                                  {.id = 2, .name = "wide", .order = 2}};
@@ -63,7 +87,7 @@ std::vector<Tactic> FakeBackend::Tactics(const Problem& problem) const {
 }
 
 int64_t FakeBackend::MaxRows(const WeightShape& shape, const GemmOptions& options) const {
-  return std::min<int64_t>(max_rows, real_->MaxRows(shape, options));
+  return std::min<int64_t>(max_rows, ForwardingBackend::MaxRows(shape, options));
 }
 
 absl::StatusOr<RunTimes> FakeBackend::Run(const Weight& weight, const Tactic& tactic,
@@ -72,26 +96,37 @@ absl::StatusOr<RunTimes> FakeBackend::Run(const Weight& weight, const Tactic& ta
   int64_t rows = 0;
   for (const Rows& piece : pieces) rows += piece.m;
   EXPECT_LE(rows, MaxRows(weight.spec().shape, options));
-  last_runner = std::this_thread::get_id();
-  {
-    const absl::MutexLock lock(&mutex_);
-    launches_.push_back({rows, std::string(tactic.name)});
-    mutex_.Await(absl::Condition(&open_));
-  }
-  if (lost) return absl::UnavailableError("the device is lost");
-  const Problem problem = {.shape = weight.spec().shape,
-                           .wide_scales = weight.wide_scales(),
-                           .m = 1,
-                           .recipe = options.activation.recipe};
-  return real_->Run(TrackedWeight::Real(weight),
-                    made_up_tactics ? real_->Tactics(problem).front() : tactic, options, pieces,
-                    group_rows);
+  BLOCKGEMM_RETURN_IF_ERROR(Begin({rows, std::string(tactic.name)}));
+  return ForwardingBackend::Run(TrackedWeight::Real(weight),
+                                RealTactic(weight, options.activation.recipe, tactic), options,
+                                pieces, group_rows);
+}
+
+int64_t FakeBackend::MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
+                                const FfnOptions& options) const {
+  return std::min<int64_t>(max_rows, ForwardingBackend::MaxFfnRows(gate_up, down, options));
+}
+
+absl::StatusOr<RunTimes> FakeBackend::RunFfn(const FfnStep& gate_up, const FfnStep& down,
+                                             const FfnOptions& options,
+                                             absl::Span<const FfnRows> pieces) {
+  int64_t rows = 0;
+  for (const FfnRows& piece : pieces) rows += piece.m;
+  EXPECT_LE(rows, MaxFfnRows(gate_up.weight->spec().shape, down.weight->spec().shape, options));
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Begin({rows, std::string(gate_up.tactic.name) + "+" + std::string(down.tactic.name)}));
+  const auto real = [this](const FfnStep& step) {
+    const Weight& weight = *step.weight;
+    return FfnStep{&TrackedWeight::Real(weight),
+                   RealTactic(weight, weight.spec().activation.recipe, step.tactic)};
+  };
+  return ForwardingBackend::RunFfn(real(gate_up), real(down), options, pieces);
 }
 
 absl::StatusOr<absl::Duration> FakeBackend::Time(const Weight& weight, const Problem& problem,
                                                  const Tactic& tactic) {
   if (made_up_tactics) return absl::Microseconds(10 - tactic.id);
-  return real_->Time(TrackedWeight::Real(weight), problem, tactic);
+  return ForwardingBackend::Time(TrackedWeight::Real(weight), problem, tactic);
 }
 
 }  // namespace blockgemm::test

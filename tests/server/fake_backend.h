@@ -9,37 +9,31 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "kernels/backend.h"
+#include "kernels/forwarding_backend.h"
 
 namespace blockgemm::test {
 
-class FakeBackend final : public Backend {
+class FakeBackend final : public ForwardingBackend {
  public:
   struct Launch {
     int64_t rows = 0;
-    std::string tactic;
+    std::string tactic;  // Of a layer: "GATE_UP+DOWN".
   };
 
-  explicit FakeBackend(std::unique_ptr<Backend> real) : real_(std::move(real)) {}
+  using ForwardingBackend::ForwardingBackend;
 
-  // While held, Run does not return.
+  // While held, no launch returns.
   void Hold();
   void Release();
   // Those that have started.
   std::vector<Launch> launches() const;
 
-  const DeviceInfo& device() const override { return real_->device(); }
-  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return real_->MemoryUsedBytes(); }
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override;
   int64_t MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
-                     const FfnOptions& options) const override {
-    return real_->MaxFfnRows(gate_up, down, options);
-  }
+                     const FfnOptions& options) const override;
   absl::StatusOr<RunTimes> RunFfn(const FfnStep& gate_up, const FfnStep& down,
                                   const FfnOptions& options,
-                                  absl::Span<const FfnRows> pieces) override {
-    return real_->RunFfn(gate_up, down, options, pieces);
-  }
-  int64_t WeightBytes(const WeightSpec& spec) const override { return real_->WeightBytes(spec); }
+                                  absl::Span<const FfnRows> pieces) override;
   absl::StatusOr<std::unique_ptr<Weight>> Load(const WeightSource& source, int threads) override;
   std::vector<Tactic> Tactics(const Problem& problem) const override;
   int64_t MaxRows(const WeightShape& shape, const GemmOptions& options) const override;
@@ -48,9 +42,6 @@ class FakeBackend final : public Backend {
                                absl::Span<const int32_t> group_rows) override;
   absl::StatusOr<absl::Duration> Time(const Weight& weight, const Problem& problem,
                                       const Tactic& tactic) override;
-  absl::StatusOr<std::unique_ptr<PinnedRegion>> Pin(void* data, int64_t bytes) override {
-    return real_->Pin(data, bytes);
-  }
 
   std::atomic<int64_t> max_rows = kMaxM;
   std::atomic<bool> lost = false;
@@ -65,7 +56,11 @@ class FakeBackend final : public Backend {
  private:
   class TrackedWeight;
 
-  const std::unique_ptr<Backend> real_;
+  // Records a launch, and waits while launches are held.
+  absl::Status Begin(Launch launch);
+  absl::Status Check() const;
+  Tactic RealTactic(const Weight& weight, const Recipe& recipe, const Tactic& tactic) const;
+
   mutable absl::Mutex mutex_;
   bool open_ = true;
   std::vector<Launch> launches_;

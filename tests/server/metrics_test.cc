@@ -23,7 +23,15 @@ TEST(Metrics, TimeEachStageByShapeAndCountCallsByCode) {
   EXPECT_EQ(host.Metric(R"(blockgemm_calls_total{code="NOT_FOUND",transport="unary"})"), 1);
   EXPECT_EQ(host.Metric(R"(blockgemm_rpcs_total{code="OK",method="UploadWeights"})"), 1);
   EXPECT_EQ(host.Metric("blockgemm_weight_bytes"), weight.device_bytes);
+  EXPECT_EQ(host.Metric("blockgemm_merged_calls_count"), 3);
   EXPECT_EQ(host.Metric("blockgemm_launch_calls_count"), 3);
+  const int rows = 3 + 4 + 5;
+  EXPECT_EQ(host.Metric(R"(blockgemm_transferred_bytes_total{direction="in"})"),
+            16 * (16 + 1) + rows * 32 * 2);
+  EXPECT_EQ(host.Metric(R"(blockgemm_transferred_bytes_total{direction="out"})"), rows * 16 * 4);
+  EXPECT_THAT(host.Metric("blockgemm_device_memory_used_bytes"),
+              testing::AllOf(testing::Gt(0),
+                             testing::Le(host.Metric("blockgemm_device_memory_total_bytes"))));
 
   host.AwaitIdle();
   host.Occupy();

@@ -1,13 +1,14 @@
 // blockgemm-server as a process: flags, signals and exit codes.
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
+#include "tests/server/process.h"
 
 #include <csignal>
-#include <filesystem>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "proto/region.h"
+#include "nlohmann/json.hpp"
+#include "proto/framing.h"
+#include "tests/server/raw_caller.h"
 #include "tests/server/test_server.h"
 
 namespace blockgemm::test {
@@ -15,62 +16,10 @@ namespace {
 
 using testing::Each;
 using testing::HasSubstr;
+using testing::Not;
+using testing::StartsWith;
 
-class Process {
- public:
-  // Returns when the server is ready, or has exited.
-  explicit Process(std::vector<std::string> arguments) {
-    const auto tests = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-    arguments.insert(arguments.begin(),
-                     {tests.parent_path() / "blockgemm-server", "--metrics-listen", ""});
-    std::vector<char*> argv(arguments.size() + 1);
-    std::ranges::transform(arguments, argv.begin(), [](std::string& each) { return each.data(); });
-    std::array<int, 2> ends = {};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) throw std::runtime_error("no pipe");
-    output_ = FileDescriptor(ends[0]);
-    {
-      const FileDescriptor input(ends[1]);
-      posix_spawn_file_actions_t actions;
-      posix_spawn_file_actions_init(&actions);
-      posix_spawn_file_actions_adddup2(&actions, input.get(), STDERR_FILENO);
-      const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
-      posix_spawn_file_actions_destroy(&actions);
-      if (error != 0) throw std::runtime_error("cannot start " + arguments[0]);
-    }
-    for (char c = 0; !log_.ends_with(" ready\n") && read(output_.get(), &c, 1) == 1;) log_ += c;
-  }
-  Process(const Process&) = delete;
-  Process& operator=(const Process&) = delete;
-  ~Process() {
-    if (id_ != 0) Stop(SIGKILL);
-  }
-
-  void Signal(int signal) const { kill(id_, signal); }
-  void Freeze() const {
-    Signal(SIGSTOP);
-    waitpid(id_, nullptr, WUNTRACED);
-  }
-  // The exit code, or -1 after a fatal signal. Signal 0 only waits.
-  int Stop(int signal) {
-    Signal(signal);
-    int status = 0;
-    waitpid(std::exchange(id_, 0), &status, 0);
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  }
-
-  const std::string& log() const { return log_; }
-  std::string Address() const {
-    const std::string_view label = "listening on ";
-    const size_t start = log_.find(label) + label.size();
-    return log_.substr(start, log_.find('\n', start) - start);
-  }
-
- private:
-  pid_t id_ = 0;
-  FileDescriptor output_;
-  std::string log_;
-};
-
+// A scripted server needs two steps for this.
 Client ConnectAndUpload(const Process& process, const ClientOptions& options = {}) {
   Client client = Must(Client::Connect(process.Address(), options));
   Must(client.Upload(UploadOf("w", Ones(ShapeOf(Format::kMxfp4, 16, 32)))));
@@ -79,7 +28,7 @@ Client ConnectAndUpload(const Process& process, const ClientOptions& options = {
 }
 
 TEST(ServerProcess, ExitsWithZeroOnSigtermDespiteAnIdleStreamAndARegion) {
-  Process process({"--listen", "127.0.0.1:0", "--shm", "--max-message-bytes", "8MiB"});
+  Process process({"--shm", "--max-message-bytes", "8MiB"});
   EXPECT_THAT(process.log(), HasSubstr("info device "));
   const Client client = ConnectAndUpload(process, {.shm = true});
   EXPECT_EQ(Must(client.Info()).limits.max_message_bytes, 8 << 20);
@@ -91,7 +40,7 @@ TEST(ServerProcess, ExitsWithZeroOnSigtermDespiteAnIdleStreamAndARegion) {
 }
 
 TEST(ServerProcess, KilledUnderAWaitingClientItLeavesAnError) {
-  Process process({"--listen", "127.0.0.1:0", "--shm"});
+  Process process({"--shm"});
   const Client client = ConnectAndUpload(process, {.shm = true});
   process.Freeze();
   auto answer =
@@ -114,11 +63,149 @@ TEST(ServerProcess, DoesNotShareAnAddress) {
 }
 
 TEST(ServerProcess, RefusesBadFlags) {
-  for (const auto& [flag, value] :
-       {std::pair{"--device", "cuda:99"}, {"--listen", "localhost"}, {"--max-merge", "0"}}) {
+  for (const auto& [flag, value, complaint] : {std::array{"--device", "cuda:99", "cuda:99"},
+                                               {"--listen", "localhost", "HOST:PORT"},
+                                               {"--max-merge", "0", "--max-merge"},
+                                               {"--log-format", "xml", "xml"},
+                                               {"--stall-seconds", "nan", "nan"},
+                                               {"--token-file", "", "--token-file"}}) {
     Process process({flag, value});
-    ASSERT_THAT(process.log(), testing::AllOf(HasSubstr(value), testing::Not(HasSubstr("ready"))));
+    ASSERT_THAT(process.log(), testing::AllOf(HasSubstr(complaint), Not(HasSubstr("ready"))));
     EXPECT_GT(process.Stop(0), 0);
+  }
+}
+
+// Starts calls on a scripted server, and returns when one is launched and the others wait.
+std::vector<std::future<Answer>> Pile(const Process& process, const Client& client, int count) {
+  std::vector<std::future<Answer>> answers(count);
+  for (auto& answer : answers) {
+    answer = std::async(std::launch::async, [client] {
+      return client.Gemm(Constant(1, 32, 6).On("w"), {.timeout = absl::Minutes(1)});
+    });
+  }
+  Eventually(
+      [&] { return MetricAt(process.MetricsAddress(), "blockgemm_queue_depth") == count - 1; });
+  return answers;
+}
+
+TEST(ServerProcess, OnSigtermFinishesQueuedCallsAndClosesAnIdleStream) {
+  Process process({kScripted, "--max-merge", "1"});
+  process.Script("..");
+  const Client client = ConnectAndUpload(process);
+  const auto idle = client.OpenStream();
+  auto answers = Pile(process, client, 17);
+  process.Signal(SIGTERM);
+  const std::string http = process.MetricsAddress();
+  Eventually([&] { return HttpGet(http, "/readyz").starts_with("HTTP/1.1 503"); });
+  EXPECT_THAT(HttpGet(http, "/livez"), StartsWith("HTTP/1.1 200"));
+  process.Script(std::string(answers.size(), '.'));
+  for (auto& answer : answers) EXPECT_THAT(ValuesOf(Must(answer.get())), Each(192));
+  EXPECT_EQ(process.Stop(0), 0);
+  EXPECT_THAT(process.log(), Not(HasSubstr("grace period")));
+  EXPECT_THAT(idle->Finish(), IsError(StatusCode::kUnavailable));
+}
+
+TEST(ServerProcess, ADeviceThatFailsOnTheThirdCallEndsWaitingCallsAndTheProcess) {
+  Process process({kScripted, "--max-merge", "1"});
+  process.Script("...");
+  const Client client = ConnectAndUpload(process);
+  Must(client.Gemm(Constant(1, 32, 6).On("w")));
+  auto answers = Pile(process, client, 4);
+  process.Script("x");
+  for (auto& answer : answers)
+    EXPECT_THAT(answer.get().status(), IsError(StatusCode::kUnavailable));
+  EXPECT_EQ(process.Stop(0), 1);
+  EXPECT_THAT(process.log(), HasSubstr("error the device is lost: it fell off the bus"));
+}
+
+TEST(ServerProcess, AHungLaunchEndsItsOwnCallAndTheProcess) {
+  for (const bool shm : {false, true}) {
+    Process process({kScripted, "--shm", "--watchdog-seconds", "2"});
+    process.Script("..");
+    const Client client = ConnectAndUpload(process, {.shm = shm});
+    EXPECT_THAT(client.Gemm(Constant(1, 32, 6).On("w")).status(),
+                IsError(StatusCode::kUnavailable));
+    EXPECT_EQ(process.Stop(0), 1);
+    EXPECT_THAT(process.log(), HasSubstr("has hung for 2s"));
+  }
+}
+
+TEST(ServerProcess, AHungLaunchDoesNotHoldUpAStopForEver) {
+  Process process(
+      {kScripted, "--watchdog-seconds", "3", "--grace-seconds", "0", "--max-merge", "1"});
+  process.Script("..");
+  auto answers = Pile(process, ConnectAndUpload(process), 2);
+  EXPECT_EQ(process.Stop(SIGTERM), 1);
+  for (auto& answer : answers) EXPECT_FALSE(answer.get().ok());
+}
+
+TEST(ServerProcess, IsLiveDuringAPreloadAndReadyOnlyAfterIt) {
+  const Scratch store;
+  TestServer({.store = store.path()}).UploadOnes("w", 16, 32);
+  Process stopped({kScripted, "--preload", store.path()}, "metrics on");
+  EXPECT_EQ(stopped.Stop(SIGTERM), 0);
+
+  const Process process({kScripted, "--preload", store.path()}, "metrics on");
+  const std::string http = process.MetricsAddress();
+  EXPECT_THAT(HttpGet(http, "/livez"), StartsWith("HTTP/1.1 200"));
+  EXPECT_THAT(HttpGet(http, "/readyz"), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(HttpGet(http, "/other"), StartsWith("HTTP/1.1 404"));
+  EXPECT_EQ(MetricAt(http, "blockgemm_ready"), 0);
+  process.Script(".");
+  process.Await(" ready\n");
+  EXPECT_THAT(HttpGet(http, "/readyz"), StartsWith("HTTP/1.1 200"));
+  EXPECT_EQ(MetricAt(http, "blockgemm_weights"), 1);
+}
+
+TEST(ServerProcess, ServesOnWithoutAFamilyThatFailsTheSelfTest) {
+  const Process process({kScriptedBroken});
+  EXPECT_THAT(process.log(), HasSubstr("warning the broken kernels failed"));
+  EXPECT_EQ(
+      MetricAt(process.MetricsAddress(), R"(blockgemm_kernel_families_disabled{family="broken"})"),
+      1);
+  process.Script("..");
+  const Client client = ConnectAndUpload(process);
+  EXPECT_THAT(Must(client.ListTactics({.weight = "w"})).tactics,
+              Each(testing::Field(&TacticInfo::name, Not("broken"))));
+  const Constant x(1, 32, 6);
+  GemmRequest forced = x.On("w");
+  forced.tactic = "broken";
+  EXPECT_THAT(client.Gemm(forced).status(), IsInvalid("broken"));
+}
+
+TEST(ServerProcess, SelfTestReportsAndExits) {
+  Process sound({"--self-test"});
+  EXPECT_EQ(sound.Stop(0), 0);
+  EXPECT_THAT(sound.log(), HasSubstr("Self-test of "));
+  Process broken({kScriptedBroken, "--self-test"});
+  EXPECT_EQ(broken.Stop(0), 1);
+  EXPECT_THAT(broken.log(), HasSubstr("broken"));
+}
+
+TEST(ServerProcess, LogsLinesOfJsonWithNoTokenAndNoRawText) {
+  const Scratch scratch;
+  // The tuning file's name comes back in a warning.
+  Process process(
+      {"--log-format", "json", "--token-file", scratch.Write("tokens", "secret1 compute"),
+       "--tuning-file", scratch.path() + "/\"\\\n\x1B\xFF"},
+      R"("ready")");
+  const RawCaller call(process.Address());
+  EXPECT_FALSE(call(MethodPath("DeleteWeights"), "", "Bearer secret1").ok());
+  // Protobuf logs a string that is not UTF-8.
+  EXPECT_FALSE(call(MethodPath("GetWeights"), "\x0A\x02\xFF\n", "Bearer secret1").ok());
+  for (int i = 0; i < 100; ++i) EXPECT_FALSE(call(MethodPath("Gemm"), "", "Bearer secret2").ok());
+  EXPECT_EQ(process.Stop(SIGTERM), 0);
+
+  const std::string log = process.log();
+  EXPECT_THAT(log, Not(HasSubstr("secret")));
+  EXPECT_THAT(log, HasSubstr("refused /blockgemm.v1.BlockGemm/Gemm from "));
+  EXPECT_THAT(log, HasSubstr(R"(/\"\\\\x0a\\x1b\\xff)"));
+  const std::vector<std::string> lines = absl::StrSplit(log, '\n', absl::SkipEmpty());
+  EXPECT_LT(lines.size(), 50);
+  for (const std::string& line : lines) {
+    EXPECT_TRUE(std::ranges::all_of(line, absl::ascii_isprint)) << line;
+    const auto entry = nlohmann::json::parse(line);
+    EXPECT_TRUE(entry.contains("time") && entry.contains("level") && entry.contains("message"));
   }
 }
 

@@ -176,12 +176,11 @@ void TestServer::AwaitIdle() const {
   });
 }
 
-std::string TestServer::Scrape() const {
-  const std::string& address = server->metrics_address();
+std::string HttpGet(const std::string& address, const std::string& path) {
   const auto port = static_cast<uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
   const sockaddr_in target = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
   const FileDescriptor connection(socket(AF_INET, SOCK_STREAM, 0));
-  const std::string request = "GET /metrics HTTP/1.0\r\n\r\n";
+  const std::string request = "GET " + path + " HTTP/1.0\r\n\r\n";
   if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&target), sizeof(target)) != 0 ||
       write(connection.get(), request.data(), request.size()) < 0) {
     throw std::runtime_error("cannot scrape " + address);
@@ -194,8 +193,8 @@ std::string TestServer::Scrape() const {
   return text;
 }
 
-double TestServer::Metric(const std::string& series) const {
-  const std::string text = Scrape();
+double MetricAt(const std::string& address, const std::string& series) {
+  const std::string text = HttpGet(address, "/metrics");
   const size_t found = text.find("\n" + series + " ");
   return found == std::string::npos ? -1 : std::stod(text.substr(found + series.size() + 2));
 }

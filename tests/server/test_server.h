@@ -26,6 +26,11 @@ using Answer = absl::StatusOr<GemmResult>;
 // Polls, and ends the test if half a minute is not enough.
 void Eventually(absl::FunctionRef<bool()> condition);
 
+// The whole answer of a server on loopback, from its status line on.
+std::string HttpGet(const std::string& address, const std::string& path);
+// The value of a series, given with its labels; -1 if there is none.
+double MetricAt(const std::string& address, const std::string& series);
+
 // Both borrow their arguments' bytes.
 UploadRequest UploadOf(const std::string& name, const TestWeight& weight);
 GemmRequest RequestOf(const std::string& name, const Call& call, const WeightShape& shape);
@@ -80,9 +85,10 @@ class TestServer {
   // Waits for every byte of calls and uploads to be given back.
   void AwaitIdle() const;
 
-  std::string Scrape() const;
-  // The value of a series, given with its labels; -1 if there is none.
-  double Metric(const std::string& series) const;
+  std::string Scrape() const { return HttpGet(server->metrics_address(), "/metrics"); }
+  double Metric(const std::string& series) const {
+    return MetricAt(server->metrics_address(), series);
+  }
 
   FakeBackend& backend;
   std::unique_ptr<server::Server> server;

@@ -4,11 +4,10 @@
 #include "blockgemm/v1/blockgemm.grpc.pb.h"
 #include "client/cpp/region_channel.h"
 #include "google/protobuf/text_format.h"
-#include "grpcpp/create_channel.h"
-#include "grpcpp/security/credentials.h"
 #include "kernels/formats/names.h"
 #include "proto/convert.h"
 #include "proto/framing.h"
+#include "tests/server/raw_caller.h"
 #include "tests/server/test_server.h"
 
 namespace blockgemm::test {
@@ -22,17 +21,6 @@ Message Text(const std::string& text) {
   Message message;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message));
   return message;
-}
-
-grpc::ByteBuffer Buffer(const std::string& bytes) {
-  const grpc::Slice slice(bytes);
-  return {&slice, 1};
-}
-
-std::string Flatten(const grpc::ByteBuffer& buffer) {
-  grpc::Slice slice;
-  EXPECT_TRUE(buffer.DumpToSingleSlice(&slice).ok());
-  return {slice.begin(), slice.end()};
 }
 
 // A float32 X of one 6, on a weight of one 1.
@@ -54,19 +42,6 @@ class Wire : public testing::Test {
     return FromGrpc(writer->Finish());
   }
 
-  // One message each way, whatever the kind of RPC.
-  absl::StatusOr<std::string> Raw(const std::string& path, const std::string& request) const {
-    grpc::ClientContext context;
-    const std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> stream(
-        grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
-            channel_.get(), {path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING}, &context));
-    stream->WriteLast(Buffer(request), {});
-    grpc::ByteBuffer reply;
-    const bool answered = stream->Read(&reply);
-    if (const absl::Status status = FromGrpc(stream->Finish()); !status.ok()) return status;
-    return answered ? Flatten(reply) : "";
-  }
-
   v1::OpenSharedMemoryResponse Ticket() {
     grpc::ClientContext context;
     v1::OpenSharedMemoryResponse offer;
@@ -80,9 +55,8 @@ class Wire : public testing::Test {
 
   TestServer host_{{.shm = true, .shm_region_bytes = server::kMiB}};
   WeightInfo weight_ = host_.UploadOnes("w", 1, 1);
-  std::shared_ptr<grpc::Channel> channel_ =
-      grpc::CreateChannel(host_.server->addresses().front(), grpc::InsecureChannelCredentials());
-  v1::BlockGemm::Stub stub_{channel_};
+  RawCaller raw_{host_.server->addresses().front()};
+  v1::BlockGemm::Stub stub_{raw_.channel};
   v1::GemmResponse response_;
   std::string error_;
 };
@@ -107,6 +81,11 @@ TEST_F(Wire, UnknownEnumsAndMissingFieldsAreNamed) {
   EXPECT_THAT(Upload({header, header}), IsInvalid("only chunks"));
   EXPECT_THAT(Upload({header, "chunk {}"}), IsInvalid("chunk.part is 0"));
 
+  EXPECT_THAT(raw_(MethodPath("GetWeights"), "\xFF").status(), IsInvalid("GetWeightsRequest"));
+  EXPECT_THAT(raw_(MethodPath("Ffn"),
+                   Text<v1::FfnRequest>(absl::StrCat("gating: 9 ", kX)).SerializeAsString())
+                  .status(),
+              IsInvalid("gating is 9", "GATING_SILU"));
   EXPECT_THAT(Gemm(R"(weight: "w")"), IsInvalid("neither x"));
   EXPECT_THAT(Gemm(R"(weight: "w" x {})"), IsInvalid("x.type is 0"));
   EXPECT_THAT(Gemm(absl::StrCat("output_type: 99 ", kX)), IsInvalid("output_type is 99"));
@@ -119,20 +98,20 @@ TEST_F(Wire, EveryMethodOfTheContractIsServed) {
   const auto& service = *v1::GemmRequest::descriptor()->file()->service(0);
   for (int i = 0; i < service.method_count(); ++i) {
     const std::string name(service.method(i)->name());
-    EXPECT_EQ(absl::IsUnimplemented(Raw(MethodPath(name), "").status()), name == "Ffn") << name;
+    EXPECT_FALSE(absl::IsUnimplemented(raw_(MethodPath(name)).status())) << name;
   }
 }
 
 TEST_F(Wire, AStreamAnswersWhatItCannotRun) {
   const auto error_of = [&](const std::string& request) {
     v1::GemmStreamResponse response;
-    response.ParseFromString(Must(Raw(MethodPath("GemmStream"), request)));
+    response.ParseFromString(Must(raw_(MethodPath("GemmStream"), request)));
     return Decode(response).status();
   };
   const auto bytes = [](const std::string& text) {
     return Text<v1::GemmStreamRequest>(text).SerializeAsString();
   };
-  EXPECT_THAT(error_of(bytes("ffn {}")), IsError(StatusCode::kUnimplemented));
+  EXPECT_THAT(error_of(bytes("ffn {}")), IsInvalid("no x"));
   EXPECT_THAT(error_of(bytes("id: 1")), IsInvalid("neither"));
   EXPECT_THAT(error_of(bytes(absl::StrCat("timeout_seconds: nan gemm {", kX, "}"))),
               IsInvalid("timeout_seconds"));
@@ -141,12 +120,16 @@ TEST_F(Wire, AStreamAnswersWhatItCannotRun) {
 
 TEST_F(Wire, HealthFailsOnDrainAndReflectionListsTheService) {
   const std::string list_services("\x3A\x01*", 3);
-  EXPECT_THAT(
-      Must(Raw("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", list_services)),
-      HasSubstr("blockgemm.v1.BlockGemm"));
-  EXPECT_EQ(Must(Raw("/grpc.health.v1.Health/Check", "")), "\x08\x01");  // SERVING
+  for (const char* path : kReflection) {
+    EXPECT_THAT(Must(raw_(path, list_services)), HasSubstr("blockgemm.v1.BlockGemm"));
+    EXPECT_THAT(Must(raw_(path,
+                          "\x22\x11"
+                          "blockgemm.v1.Part")),
+                HasSubstr("expert_ids"));
+  }
+  EXPECT_EQ(Must(raw_(kHealthCheck)), kServing);
   host_.server->Drain();
-  EXPECT_EQ(Must(Raw("/grpc.health.v1.Health/Check", "")), "\x08\x02");  // NOT_SERVING
+  EXPECT_EQ(Must(raw_(kHealthCheck)), kNotServing);
 }
 
 TEST_F(Wire, ATicketWorksOnceAndNoOtherDoes) {
@@ -186,6 +169,38 @@ TEST_F(Wire, ARegionsSpansAreChecked) {
               IsInvalid("overlap"));
 }
 
+// silu(6) * 6 is nearly 36, which the down weight's Q makes 32.
+TEST_F(Wire, ALayerRunsOnEachTransport) {
+  host_.UploadOnes("up", 2, 1);
+  const std::string layer = R"(gate_up_weight: "up" down_weight: "w"
+      routing { top_k: 2 expert_ids: [-1, 0] expert_weights: [1, 0.5] } )";
+  grpc::ClientContext context;
+  v1::FfnResponse unary;
+  Must(FromGrpc(stub_.Ffn(&context, Text<v1::FfnRequest>(layer + kX), &unary)));
+  const std::string sixteen("\0\0\x80\x41", 4);
+  EXPECT_EQ(unary.y().data(), sixteen);
+  EXPECT_EQ(unary.down_version(), weight_.version);
+
+  const auto bytes = [&](const std::string& rest) {
+    return Text<v1::GemmStreamRequest>("ffn {" + layer + rest + "}").SerializeAsString();
+  };
+  v1::GemmStreamResponse response;
+  response.ParseFromString(Must(raw_(MethodPath("GemmStream"), bytes(kX))));
+  EXPECT_EQ(response.ffn().y().data(), sixteen);
+
+  const auto region = Open(Ticket());
+  const auto call = [&](const std::string& output) {
+    EXPECT_TRUE(region->Submit(bytes("x { type: 3 shape: [1, 1] region { size: 4 } }" + output)));
+    EXPECT_EQ(region->Wait(), RegionChannel::State::kIdle);
+    response.ParseFromString(std::string(region->reply()));
+    return DecodeFfn(response, {region->data().data(), region->data().size()});
+  };
+  *reinterpret_cast<float*>(region->data().data()) = 6;
+  EXPECT_EQ(Must(call("output { offset: 8 size: 4 }")).y.data, BytesOf(sixteen));
+  EXPECT_THAT(call("output { size: 4 }").status(), IsInvalid("overlap"));
+  EXPECT_THAT(call("").status(), IsInvalid("span"));
+}
+
 TEST_F(Wire, ScribblingOnARegionHarmsNobodyElse) {
   auto region = Open(Ticket());
   uint8_t* const base = region->data().data() - kRegionDataOffset;
@@ -221,9 +236,12 @@ TEST(Framing, SplitAgreesWithTheParser) {
   const std::string replaced =
       Text<v1::GemmStreamRequest>(R"(gemm { x { data: "the later one counts" } })")
           .SerializeAsString();
+  const std::string layer =
+      Text<v1::GemmStreamRequest>(R"(ffn { x { data: "another kind" } })").SerializeAsString();
+  const std::array messages = {whole, whole + replaced, whole + layer, layer + whole};
   Random random(11);
   for (int round = 0; round < 5000; ++round) {
-    std::string bytes = round % 2 == 0 ? whole : whole + replaced;
+    std::string bytes = messages[round % messages.size()];
     if (round % 3 == 1) bytes[random.Bits() % bytes.size()] = static_cast<char>(random.Bits());
     if (round % 5 == 4) bytes.resize(random.Between(1, static_cast<int>(bytes.size())));
     const size_t cut = random.Bits() % bytes.size();
@@ -235,11 +253,13 @@ TEST(Framing, SplitAgreesWithTheParser) {
     v1::GemmStreamRequest actual;
     Payload x;
     const bool valid = expected.ParseFromString(bytes);
-    ASSERT_EQ(Split(wire, kStreamX, actual, x).ok(), valid) << testing::PrintToString(bytes);
+    ASSERT_EQ(Split(wire, actual, x).ok(), valid) << testing::PrintToString(bytes);
     if (!valid) continue;
-    std::string data(actual.gemm().x().has_data() ? x.size : 0, '\0');
+    std::string data(actual.gemm().x().has_data() || actual.ffn().x().has_data() ? x.size : 0,
+                     '\0');
     if (!data.empty()) x.CopyTo(reinterpret_cast<uint8_t*>(data.data()));
-    ASSERT_TRUE(actual.ParseFromString(Flatten(Join(actual, kStreamX, grpc::Slice(data)))));
+    const FieldPath path = actual.has_ffn() ? kStreamFfnX : kStreamX;
+    ASSERT_TRUE(actual.ParseFromString(Flatten(Join(actual, path, grpc::Slice(data)))));
     ASSERT_EQ(actual.SerializeAsString(), expected.SerializeAsString());
   }
 }
@@ -265,6 +285,9 @@ TEST(Enums, ListTheirValuesInTheOrderOfTheirPlainTwins) {
   ExpectSameOrder<Accumulation, v1::Accumulation>(0);
   static_assert(static_cast<int>(DType::kF16) + 1 == v1::DATA_TYPE_F16 &&
                 static_cast<int>(DType::kF32) + 1 == v1::DATA_TYPE_F32);
+  static_assert(static_cast<int>(Gating::kGeluTanh) + 1 == v1::GATING_GELU_TANH &&
+                static_cast<int>(Gating::kClampedSwiglu) + 1 == v1::GATING_CLAMPED_SWIGLU &&
+                static_cast<int>(GateLayout::kInterleaved) + 1 == v1::GATE_LAYOUT_INTERLEAVED);
 }
 
 }  // namespace

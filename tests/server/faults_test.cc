@@ -1,0 +1,185 @@
+// A lost device, stalled clients, overload, and a container's memory.
+#include "absl/time/clock.h"
+#include "proto/convert.h"
+#include "proto/framing.h"
+#include "server/memory.h"
+#include "tests/server/raw_caller.h"
+#include "tests/server/scratch.h"
+#include "tests/server/test_server.h"
+
+namespace blockgemm::test {
+namespace {
+
+using server::kMiB;
+using testing::Each;
+using testing::StartsWith;
+
+void ExpectFailedHealth(const TestServer& host) {
+  const std::string& http = host.server->metrics_address();
+  Eventually([&] { return HttpGet(http, "/livez").starts_with("HTTP/1.1 503"); });
+  EXPECT_THAT(HttpGet(http, "/readyz"), StartsWith("HTTP/1.1 503"));
+  EXPECT_EQ(Must(RawCaller(host.server->addresses().front())(kHealthCheck)), kNotServing);
+  EXPECT_EQ(host.Metric("blockgemm_ready"), 0);
+}
+
+TEST(LostDevice, EndsWaitingCallsUnlaunchedOnEveryTransport) {
+  TestServer host({.shm = true});
+  host.UploadOnes("w", 16, 32);
+  const Client local = host.Connect({.shm = true});
+  const Constant x(1, 32, 6);
+  host.Occupy();
+  const std::array answers = {
+      host.Queue(x.On("w")), host.Queue([&] { return local.Gemm(x.On("w")); }),
+      host.Queue([&] { return Answer(host.client.Tune({.weight = "w"}, false).status()); })};
+  host.backend.lost = true;
+  host.backend.Release();
+  for (const auto& answer : answers) {
+    EXPECT_THAT(answer.get().status(), IsError(StatusCode::kUnavailable, "the device is lost"));
+  }
+  ExpectFailedHealth(host);
+  host.backend.lost = false;
+  EXPECT_THAT(local.Gemm(x.On("w")).status(), IsError(StatusCode::kUnavailable));
+  EXPECT_EQ(host.backend.launches().size(), 1);
+  host.AwaitIdle();
+}
+
+TEST(LostDevice, IsNoticedWithoutACall) {
+  const TestServer host;
+  host.backend.lost = true;
+  ExpectFailedHealth(host);
+}
+
+TEST(HungLaunch, EndsTheCallsBehindIt) {
+  TestServer host({.launch_timeout = absl::Seconds(1)});
+  host.UploadOnes("w", 16, 32);
+  host.Occupy();
+  EXPECT_THAT(host.client.Gemm(Constant(1, 32, 6).On("w")).status(),
+              IsError(StatusCode::kUnavailable));
+  ExpectFailedHealth(host);
+  EXPECT_THAT(host.server->engine().scheduler().failure(),
+              IsError(StatusCode::kUnavailable, "hung for 1s"));
+}
+
+class Stalled : public testing::Test {
+ protected:
+  void AwaitTimeout(const std::string& method) const {
+    Eventually([&] {
+      return host_.Metric(R"(blockgemm_rpcs_total{code="DEADLINE_EXCEEDED",method=")" + method +
+                          "\"}") == 1;
+    });
+    host_.AwaitIdle();
+  }
+
+  // A call whose Y is 16 MiB.
+  v1::GemmStreamRequest Large() const {
+    host_.UploadOnes("w", 1 << 18, 1);
+    v1::GemmStreamRequest message;
+    Encode(Constant(16, 1, 6).On("w"), *message.mutable_gemm());
+    return message;
+  }
+
+  TestServer host_{{.stall_timeout = absl::Seconds(2)}};
+  RawCaller call_{host_.server->addresses().front()};
+  grpc::ClientContext context_;
+};
+
+TEST_F(Stalled, UploadIsEndedAndLeavesNothingEvenIfAllItsBytesCame) {
+  const auto upload =
+      Must(host_.client.BeginUpload(UploadOf("w", Ones(ShapeOf(Format::kMxfp4, 16, 32)))));
+  AwaitTimeout("UploadWeights");
+  EXPECT_THAT(upload->Finish().status(), IsError(StatusCode::kDeadlineExceeded, "2s"));
+  EXPECT_THAT(host_.client.Get("w").status(), IsError(StatusCode::kNotFound));
+  Eventually([&] { return host_.Metric("blockgemm_weight_bytes") == 0; });
+}
+
+TEST_F(Stalled, RequestIsEndedWhileAnIdleStreamAndAQueuedCallAreNot) {
+  host_.UploadOnes("w", 16, 32);
+  const Constant x(1, 32, 6);
+  const auto idle = host_.client.OpenStream();
+  host_.Occupy();
+  const auto queued = host_.Queue(x.On("w"));
+  EXPECT_THAT(FromGrpc(call_.Open(MethodPath("Gemm"), context_)->Finish()),
+              IsError(StatusCode::kDeadlineExceeded));
+  host_.backend.Release();
+  EXPECT_THAT(ValuesOf(Must(queued.get())), Each(192));
+  Must(idle->Send(x.On("w")));
+  EXPECT_THAT(ValuesOf(Must(idle->Receive().value().result)), Each(192));
+}
+
+TEST_F(Stalled, StreamThatIsNotReadGivesItsMemoryBack) {
+  const grpc::ByteBuffer request = Buffer(Large().SerializeAsString());
+  const auto stream = call_.Open(MethodPath("GemmStream"), context_);
+  for (int i = 0; i < 4; ++i) stream->Write(request);
+  AwaitTimeout("GemmStream");
+}
+
+TEST_F(Stalled, UnaryReplyThatIsNotReadGivesItsMemoryBack) {
+  const grpc::ByteBuffer request = Buffer(Large().gemm().SerializeAsString());
+  const auto stream = call_.Open(MethodPath("Gemm"), context_);
+  stream->WriteLast(request, {});
+  Eventually([&] { return !host_.backend.launches().empty(); });
+  host_.AwaitIdle();
+}
+
+TEST(Overload, IsRefusedWhileTheDeviceIsStillBusyAndAcceptedCallsStayRight) {
+  constexpr int kCapacity = 4;
+  TestServer host({.max_in_flight_bytes = kCapacity * kMiB + kMiB / 2});
+  host.UploadOnes("w", 1, 4096);
+  const Constant x(128, 4096, 6);
+  host.Occupy();
+  std::vector<std::shared_future<Answer>> accepted(kCapacity);
+  for (auto& answer : accepted) answer = host.Queue(x.On("w"));
+
+  std::vector<std::shared_future<Answer>> refused(10 * kCapacity);
+  for (auto& answer : refused) answer = host.Start([&] { return host.client.Gemm(x.On("w")); });
+  const auto stream = host.client.OpenStream();
+  for (uint64_t id = 0; id < 3; ++id) {
+    Must(stream->Send(x.On("w")));
+    const GemmStream::Reply reply = stream->Receive().value();
+    EXPECT_EQ(reply.id, id);
+    EXPECT_THAT(reply.result.status(), IsError(StatusCode::kUnavailable, "max_in_flight_bytes"));
+  }
+  for (const auto& answer : refused) {
+    EXPECT_THAT(answer.get().status(), IsError(StatusCode::kUnavailable, "max_in_flight_bytes"));
+  }
+  EXPECT_EQ(host.Metric("blockgemm_queue_depth"), kCapacity);
+  host.backend.Release();
+  for (const auto& answer : accepted) EXPECT_THAT(ValuesOf(Must(answer.get())), Each(6 * 4096));
+  host.AwaitIdle();
+}
+
+TEST(Cgroup, TheTightestAncestorCountsInEitherVersion) {
+  const Scratch root;
+  EXPECT_EQ(server::CgroupMemoryLimit(root.path()), std::nullopt);
+  root.Write("proc/self/cgroup", "0::/pods/one/server\n");
+  root.Write("sys/fs/cgroup/pods/one/server/memory.max", "max\n");
+  EXPECT_EQ(server::CgroupMemoryLimit(root.path()), std::nullopt);
+  root.Write("sys/fs/cgroup/pods/one/memory.max", "3000\n");
+  root.Write("sys/fs/cgroup/pods/memory.max", "5000\n");
+  EXPECT_EQ(server::CgroupMemoryLimit(root.path()), 3000);
+
+  root.Write("proc/self/cgroup", "5:cpu,cpuacct:/pods/one\n4:memory:/docker/unseen\n");
+  root.Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT_EQ(server::CgroupMemoryLimit(root.path()), std::nullopt);
+  root.Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
+  EXPECT_EQ(server::CgroupMemoryLimit(root.path()), 7000);
+}
+
+TEST(Cgroup, DefaultsFitItTogetherAndFlagsStay) {
+  constexpr int64_t kLimit = 4096 * kMiB;
+  for (const bool weights_on_host : {false, true}) {
+    server::Options options;
+    server::FitToMemory(kLimit, weights_on_host, options);
+    EXPECT_GT(options.max_in_flight_bytes, 0);
+    EXPECT_GT(options.max_upload_bytes, 0);
+    EXPECT_EQ(options.max_weight_bytes > 0, weights_on_host);
+    EXPECT_LT(2 * options.max_in_flight_bytes + options.max_upload_bytes + options.max_weight_bytes,
+              kLimit);
+  }
+  server::Options given = {.max_upload_bytes = 2 * kLimit};
+  server::FitToMemory(kLimit, true, given);
+  EXPECT_EQ(given.max_upload_bytes, 2 * kLimit);
+}
+
+}  // namespace
+}  // namespace blockgemm::test
