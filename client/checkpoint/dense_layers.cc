@@ -18,15 +18,17 @@ constexpr auto kConv1dNames =
 // The models that store dense experts as [L, K, N].
 constexpr auto kTransposedExpertModels =
     std::to_array<std::string_view>({"gpt_oss", "llama4", "llama4_text"});
+// Those that store them as [L, N, K], when they are not saved one by one.
+constexpr auto kPlainExpertModels = std::to_array<std::string_view>({"qwen3_moe"});
 
 bool IsAmong(std::string_view name, absl::Span<const std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
 }
 
-bool IsTransposedStack(const Source& source) {
+bool IsStackOf(const Source& source, absl::Span<const std::string_view> models) {
   return source.tensor().rank() == 3 && source.role().empty() &&
          source.tensor_name().find(".experts.") != std::string::npos &&
-         IsAmong(source.checkpoint().config.model_type, kTransposedExpertModels);
+         IsAmong(source.checkpoint().config.model_type, models);
 }
 
 // Other models give Conv1D's names to plain layers, and c_proj may be square. Without a config,
@@ -50,7 +52,7 @@ absl::StatusOr<bool> IsTransposed(const Source& source) {
   if (source.tensor().rank() == 2 && IsAmong(name.substr(name.rfind('.') + 1), kConv1dNames)) {
     return UsesConv1d(source.checkpoint());
   }
-  return IsTransposedStack(source);
+  return IsStackOf(source, kTransposedExpertModels);
 }
 
 }  // namespace
@@ -59,7 +61,8 @@ std::string_view WhyNotDenseLayer(const Source& source) {
   const Checkpoint& checkpoint = source.checkpoint();
   const std::string& name = source.tensor_name();
   const int rank = source.tensor().rank();
-  if (IsTransposedStack(source)) return {};
+  if (IsStackOf(source, kTransposedExpertModels) || IsStackOf(source, kPlainExpertModels))
+    return {};
   if (checkpoint.container == Container::kNpy && source.role() == "weight") return {};
   if (rank != 2 && rank != 3) return "not a matrix";
   if (rank == 3 && checkpoint.container != Container::kGguf) {

@@ -123,6 +123,73 @@ def product(x, w, format, activation=None, **given):
     return qx.values @ quantize(w, format, weight=True).values.T
 
 
+def _gated(rows, gating="silu", gate_layout="halves", gating_alpha=1.702, gating_limit=7):
+    gate, up = np.split(rows, 2, 1) if gate_layout == "halves" else (rows[:, 0::2], rows[:, 1::2])
+    if gating == "gelu_tanh":
+        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+    if gating == "silu":
+        return gate / (1 + np.exp(-gate)) * up
+    gate, up = np.minimum(gate, gating_limit), np.clip(up, -gating_limit, gating_limit)
+    return gate / (1 + np.exp(-gating_alpha * gate)) * (up + 1)
+
+
+class Layer:
+    """Seeded experts with biases, and what `ffn` must make of them, in float64."""
+
+    def __init__(self, format, activation=None, *, experts=5, k=96, inner=64, n=40, seed=0):
+        self.format, self.activation, self.experts = format, activation or format, experts
+        shapes = {"gate_up": (experts, 2 * inner, k), "down": (experts, n, inner)}
+        self.stacks = {
+            name: normal(*shape, seed=seed) * F32(2 / np.sqrt(shape[2]))
+            for name, shape in shapes.items()
+        }
+        self.biases = {name: normal(*shape[:2], seed=seed) for name, shape in shapes.items()}
+
+    def upload(self, client, prefix=""):
+        options = {"format": self.format, "activation": self.activation}
+        return [
+            client.upload(prefix + name, stack, bias=self.biases[name], **options)
+            for name, stack in self.stacks.items()
+        ]
+
+    def routing(self, m, top_k=3, seed=0):
+        """Some ids are -1, and some repeat."""
+        rng = np.random.default_rng(seed)
+        ids = rng.integers(-1, self.experts, (m, top_k))
+        return {"expert_ids": ids, "expert_weights": rng.random((m, top_k), F32)}
+
+    def __call__(self, x, expert_ids=None, expert_weights=None, **gating):
+        """Y, and how far each element moves if the intermediates near a tie round the other way."""
+        if expert_ids is None:
+            expert_ids, expert_weights = np.zeros((len(x), 1), int), np.ones((len(x), 1))
+        tokens, slots = np.nonzero(expert_ids >= 0)
+        experts, p = expert_ids[tokens, slots], expert_weights[tokens, slots, None]
+        y, slack = np.zeros((2, len(x), self.stacks["down"].shape[1]))
+        if len(tokens) > 0:
+            rows = self._multiply("gate_up", quantize(x, self.activation).values[tokens], experts)
+            gated = _gated(rows + self.biases["gate_up"][experts], **gating)
+            low, inner, high = (
+                quantize((gated * (1 + nudge)).astype(BF16), self.activation).values
+                for nudge in (-(2**-17), 0, 2**-17)
+            )
+            outputs = self._multiply("down", inner, experts) + self.biases["down"][experts]
+            np.add.at(y, tokens, p * outputs)
+            np.add.at(slack, tokens, p * self._multiply("down", abs(high - low), experts, abs))
+        return y, slack
+
+    def check(self, y, *operands, **options):
+        expected, slack = self(*operands, **options)
+        assert y.shape == expected.shape
+        assert_close(y - np.clip(y - expected, -slack, slack), expected)
+
+    def _multiply(self, name, rows, experts, of=np.asarray):
+        y = np.zeros((len(rows), self.stacks[name].shape[1]))
+        for expert in np.unique(experts):
+            matrix = quantize(self.stacks[name][expert], self.format, weight=True).values
+            y[experts == expert] = rows[experts == expert] @ of(matrix).T
+        return y
+
+
 def assert_close(y, expected):
     """For float32 results on normal data. One misrounded code in a row is enough to fail."""
     assert y.shape == expected.shape

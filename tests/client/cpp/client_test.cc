@@ -38,6 +38,34 @@ TEST_F(CppClient, WritesYToTheCallersBufferIfItFits) {
   }
 }
 
+TEST_F(CppClient, RunsALayerOnEveryTransport) {
+  host_.UploadOnes("gate_up", 64, 32, 2);
+  host_.UploadOnes("down", 8, 32, 2);
+  const FfnRequest request = {.gate_up_weight = "gate_up",
+                              .down_weight = "down",
+                              .x = std::get<Tensor>(x_.On("").x),
+                              .output_type = DType::kF32,
+                              .routing = Routing{3, {1, -1, 0}, {0.5F, 9, 0.25F}}};
+  const Client local = host_.Connect({.shm = true});
+  const auto region = Must(host_.client.OpenRegion(0));
+  const auto stream = host_.client.OpenStream();
+  Must(stream->SendFfn(request));
+  const GemmStream::Reply reply = stream->Receive().value();
+  EXPECT_FALSE(reply.result.ok());
+  for (const auto& answer :
+       {host_.client.Ffn(request), local.Ffn(request), region->Ffn(request), reply.ffn_result}) {
+    const FfnResult result = Must(answer);
+    EXPECT_THAT(result.y.shape, testing::ElementsAre(1, 8));
+    // Gate and up are 192, and MXFP4 takes their product of 36864 to 32768.
+    EXPECT_THAT(ValuesOf({.y = result.y}), Each(0.75F * 32 * 32768));
+  }
+
+  Must(stream->SendFfn({.gate_up_weight = "nonesuch", .down_weight = "down", .x = request.x}));
+  EXPECT_THAT(stream->Receive().value().ffn_result.status(), IsError(StatusCode::kNotFound));
+  Must(stream->Send(x_.On("w")));
+  EXPECT_THAT(ValuesOf(Must(stream->Receive().value().result)), Each(192));
+}
+
 TEST_F(CppClient, ResultsAndStreamsOutliveTheClient) {
   const GemmResult result = Must(host_.Connect({.shm = true}).Gemm(x_.On("w")));
   EXPECT_THAT(ValuesOf(result), Each(192));
