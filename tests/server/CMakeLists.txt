@@ -3,7 +3,8 @@ target_link_libraries(blockgemm_test_server
   PUBLIC blockgemm_client blockgemm_server blockgemm_test_support)
 
 blockgemm_add_test(server_test
-  SOURCES calls_test.cc faults_test.cc main.cc metrics_test.cc process.cc process_test.cc
+  SOURCES calls_test.cc faults_test.cc ffn_test.cc main.cc metrics_test.cc process.cc
+    process_test.cc
     raw_caller.cc scheduling_test.cc security_test.cc shm_test.cc stream_test.cc tactics_test.cc
     weights_test.cc wire_test.cc
   LIBRARIES blockgemm_proto blockgemm_test_server nlohmann_json::nlohmann_json OpenSSL::Crypto)
