@@ -47,6 +47,7 @@ install_library(kernels
   HEADERS ${vocabulary} kernels/backend.h kernels/source.h kernels/tactics.h kernels/tuning.h
     kernels/formats/names.h)
 if(BLOCKGEMM_CUDA)
+  install_header(kernels kernels/gpu/ffn.h)
   install_header(kernels kernels/gpu/gemm.h)
 endif()
 install_library(client

@@ -176,6 +176,7 @@ __global__ void __launch_bounds__(kWgmmaTiles[kTileIndex].threads(), 1)
   ring.InitBarriers(warp, params.paired);
   __syncthreads();
   if (params.paired) SyncCluster();
+  AwaitTiles(params);
 
   const int producer = warp - Config::kConsumers * 4;
   if (producer >= 0) {

@@ -20,9 +20,9 @@ endfunction()
 # The host code on the runtime of `vendor`, cuda or hip, and the kernels that every GPU runs.
 function(blockgemm_add_gpu_backend target language vendor)
   set(host
-    backend.cc cost_model.cc device.cc gemm.cc kernel_table.cc owned.cc pack.cc packed_weight.cc
-    pins.cc runtime.cc schedule.cc staging.cc tactics.cc)
-  set(device prepare.cu transfer.cu)
+    backend.cc cost_model.cc device.cc ffn.cc gemm.cc kernel_table.cc owned.cc pack.cc
+    packed_weight.cc pins.cc product.cc runtime.cc schedule.cc staging.cc tactics.cc)
+  set(device ffn_combine.cu ffn_gate.cu ffn_sort.cu prepare.cu transfer.cu)
   list(TRANSFORM host PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   list(TRANSFORM device PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   target_sources(${target} PRIVATE ${host} ${PROJECT_SOURCE_DIR}/kernels/${vendor}/runtime.cc)

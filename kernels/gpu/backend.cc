@@ -10,6 +10,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/formats/codec.h"
+#include "kernels/gpu/ffn.h"
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/owned.h"
 #include "kernels/gpu/pins.h"
@@ -30,6 +31,8 @@ constexpr int64_t kStagingBytes =
 // Room for a row of the longest K, or for thousands of rows over 256 experts, each padded to a
 // tile.
 constexpr int64_t kWorkspaceBytes = 1 << 30;
+// Up to here, gathering X beside the routing takes less time than launching a copy of its own.
+constexpr int64_t kMaxHeldBytes = 32 << 10;
 // Several times any L2. Reading it also lasts until the timed launches are queued behind it.
 constexpr int64_t kEvictionBytes = 256 << 20;
 static_assert(kEvictionBytes <= kWorkspaceBytes);
@@ -51,25 +54,6 @@ struct RowBytes {
   int64_t c;
   int64_t y;
 };
-
-template <typename Piece>
-using Pieces = absl::InlinedVector<Piece, 32>;
-
-// One operand of every caller that has rows.
-template <typename Piece, typename Pointer>
-Pieces<Piece> OperandOf(absl::Span<const Rows> callers, Pointer Rows::*operand, int64_t row_bytes) {
-  Pieces<Piece> pieces;
-  for (const Rows& rows : callers) {
-    if (rows.m * row_bytes == 0) continue;
-    pieces.emplace_back(static_cast<typename Piece::pointer>(rows.*operand), rows.m * row_bytes);
-  }
-  return pieces;
-}
-
-template <typename T>
-InputPiece BytesOf(const T* values, int64_t count) {
-  return {reinterpret_cast<const std::byte*>(values), count * sizeof(T)};
-}
 
 // bf16 values to repeat through a made-up X. Zeros would draw less power and so run faster.
 std::vector<uint16_t> NormalValues() {
@@ -93,13 +77,13 @@ class GpuBackend final : public Backend {
         stopwatch_(std::move(stopwatch)) {}
 
   const DeviceInfo& device() const override { return info_; }
-  absl::StatusOr<int64_t> MemoryUsedBytes() const override { return absl::UnimplementedError(""); }
-  int64_t MaxFfnRows(const WeightShape&, const WeightShape&, const FfnOptions&) const override {
-    return 1;
-  }
-  absl::StatusOr<RunTimes> RunFfn(const FfnStep&, const FfnStep&, const FfnOptions&,
-                                  absl::Span<const FfnRows>) override {
-    return absl::UnimplementedError("Ffn");
+
+  absl::StatusOr<int64_t> MemoryUsedBytes() const override {
+    BLOCKGEMM_RETURN_IF_ERROR(SelectDevice());
+    size_t free = 0;
+    size_t total = 0;
+    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "ask for the free memory"));
+    return static_cast<int64_t>(total - free);
   }
 
   int64_t WeightBytes(const WeightSpec& spec) const override { return PackedWeight::Bytes(spec); }
@@ -122,41 +106,68 @@ class GpuBackend final : public Backend {
   absl::StatusOr<RunTimes> Run(const Weight& weight, const Tactic& tactic,
                                const GemmOptions& options, absl::Span<const Rows> pieces,
                                absl::Span<const int32_t> group_rows) override {
-    const Clock::time_point start = Clock::now();
     const WeightShape& shape = weight.spec().shape;
+    const RowBytes row(shape, options);
     Rows rows;
     for (const Rows& piece : pieces) rows.m += piece.m;
-    if (rows.m == 0) return RunTimes{};
-
-    BLOCKGEMM_RETURN_IF_ERROR(Begin());
-    // Even after a failure, the device must be done with the callers' memory before they are.
-    absl::Cleanup drain = [this] { (void)cudaStreamSynchronize(stream_.get()); };
-    const RowBytes row(shape, options);
-    const auto input = [&](const void* Rows::*operand, int64_t row_bytes) {
-      return staging_.Input(OperandOf<InputPiece>(pieces, operand, row_bytes));
-    };
-    BLOCKGEMM_ASSIGN_OR_RETURN(rows.x, input(&Rows::x, row.x));
-    BLOCKGEMM_ASSIGN_OR_RETURN(rows.x_scales, input(&Rows::x_scales, row.x_scales));
-    BLOCKGEMM_ASSIGN_OR_RETURN(rows.c, input(&Rows::c, row.c));
     GemmOptions staged_options = options;
-    BLOCKGEMM_ASSIGN_OR_RETURN(staged_options.bias, StageBias(shape, options.bias));
-    BLOCKGEMM_ASSIGN_OR_RETURN(const int32_t* groups, StageGroups(group_rows));
-    const auto y_pieces = OperandOf<OutputPiece>(pieces, &Rows::y, row.y);
-    BLOCKGEMM_ASSIGN_OR_RETURN(const Staging::Output y, staging_.Place(y_pieces));
-    rows.y = y.for_kernels;
+    const int32_t* groups = nullptr;
+    const auto stage = [&]() -> absl::Status {
+      const auto input = [&](const void* Rows::*operand, int64_t row_bytes) {
+        return staging_.Input(OperandOf<InputPiece>(pieces, operand, row_bytes));
+      };
+      BLOCKGEMM_ASSIGN_OR_RETURN(rows.x, input(&Rows::x, row.x));
+      BLOCKGEMM_ASSIGN_OR_RETURN(rows.x_scales, input(&Rows::x_scales, row.x_scales));
+      BLOCKGEMM_ASSIGN_OR_RETURN(rows.c, input(&Rows::c, row.c));
+      BLOCKGEMM_ASSIGN_OR_RETURN(staged_options.bias, StageBias(shape, options.bias));
+      BLOCKGEMM_ASSIGN_OR_RETURN(groups, StageGroups(group_rows));
+      return absl::OkStatus();
+    };
+    return Execute(OperandOf<OutputPiece>(pieces, &Rows::y, row.y), stage, [&](void* y) {
+      rows.y = y;
+      return Launch(weight, tactic, staged_options, rows, groups);
+    });
+  }
 
-    const Clock::time_point staged = Clock::now();
-    BLOCKGEMM_RETURN_IF_ERROR(Launch(weight, tactic, staged_options, rows, groups));
-    BLOCKGEMM_RETURN_IF_ERROR(staging_.Fetch(y));
-    std::move(drain).Cancel();
-    // The runtime spins here, as long as the process has fewer GPU contexts than cores.
-    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_.get()), "run a product"));
+  int64_t MaxFfnRows(const WeightShape& gate_up, const WeightShape& down,
+                     const FfnOptions& options) const override {
+    const int64_t token_bytes = gate_up.k * SizeOf(options.x_type) +
+                                down.n * SizeOf(options.y_type) + int64_t{options.top_k} * 8;
+    int64_t tokens = std::min(kOperandBytes / token_bytes, kMaxRoutes / std::max(options.top_k, 1));
+    while (tokens > 0 && FfnWorkspaceBytes(gate_up, down, options, tokens) > kWorkspaceBytes) {
+      tokens = tokens * 7 / 8;
+    }
+    return tokens;
+  }
 
-    const Clock::time_point computed = Clock::now();
-    Staging::Deliver(y, y_pieces);
-    return RunTimes{.copy_in = absl::FromChrono(staged - start),
-                    .device = absl::FromChrono(computed - staged),
-                    .copy_out = absl::FromChrono(Clock::now() - computed)};
+  absl::StatusOr<RunTimes> RunFfn(const FfnStep& gate_up, const FfnStep& down,
+                                  const FfnOptions& options,
+                                  absl::Span<const FfnRows> pieces) override {
+    const int64_t x_bytes = gate_up.weight->spec().shape.k * SizeOf(options.x_type);
+    const int64_t y_bytes = down.weight->spec().shape.n * SizeOf(options.y_type);
+    FfnRows rows;
+    for (const FfnRows& piece : pieces) rows.m += piece.m;
+    const auto stage = [&]() -> absl::Status {
+      const auto hold = [&](auto operand) {
+        return staging_.Hold(OperandOf<InputPiece>(pieces, operand, int64_t{options.top_k} * 4));
+      };
+      BLOCKGEMM_ASSIGN_OR_RETURN(const void* ids, hold(&FfnRows::expert_ids));
+      BLOCKGEMM_ASSIGN_OR_RETURN(const void* weights, hold(&FfnRows::expert_weights));
+      rows.expert_ids = static_cast<const int32_t*>(ids);
+      rows.expert_weights = static_cast<const float*>(weights);
+      const auto x = OperandOf<InputPiece>(pieces, &FfnRows::x, x_bytes);
+      if (rows.m * x_bytes <= kMaxHeldBytes) {
+        BLOCKGEMM_ASSIGN_OR_RETURN(rows.x, staging_.Hold(x));
+        return staging_.SendHeld();
+      }
+      BLOCKGEMM_RETURN_IF_ERROR(staging_.SendHeld());
+      BLOCKGEMM_ASSIGN_OR_RETURN(rows.x, staging_.Input(x));
+      return absl::OkStatus();
+    };
+    return Execute(OperandOf<OutputPiece>(pieces, &FfnRows::y, y_bytes), stage, [&](void* y) {
+      rows.y = y;
+      return Ffn(device_, gate_up, down, options, rows, context());
+    });
   }
 
   absl::StatusOr<absl::Duration> Time(const Weight& weight, const Problem& problem,
@@ -199,10 +210,42 @@ class GpuBackend final : public Backend {
   }
 
  private:
+  // The current device is a property of each thread.
+  absl::Status SelectDevice() const {
+    return Check(cudaSetDevice(device_.ordinal), "select the device");
+  }
+
   absl::Status Begin() {
     staging_.Reset();
-    // The current device is a property of each thread.
-    return Check(cudaSetDevice(device_.ordinal), "select the device");
+    return SelectDevice();
+  }
+
+  LaunchContext context() const { return {workspace_.get(), kWorkspaceBytes, stream_.get()}; }
+
+  // One call from end to end. `stage` brings in its inputs, and `launch` enqueues it on a given Y.
+  absl::StatusOr<RunTimes> Execute(absl::Span<const OutputPiece> y_pieces,
+                                   absl::FunctionRef<absl::Status()> stage,
+                                   absl::FunctionRef<absl::Status(void* y)> launch) {
+    if (y_pieces.empty()) return RunTimes{};
+    const Clock::time_point start = Clock::now();
+    BLOCKGEMM_RETURN_IF_ERROR(Begin());
+    // Even after a failure, the device must be done with the callers' memory before they are.
+    absl::Cleanup drain = [this] { (void)cudaStreamSynchronize(stream_.get()); };
+    BLOCKGEMM_RETURN_IF_ERROR(stage());
+    BLOCKGEMM_ASSIGN_OR_RETURN(const Staging::Output y, staging_.Place(y_pieces));
+
+    const Clock::time_point staged = Clock::now();
+    BLOCKGEMM_RETURN_IF_ERROR(launch(y.for_kernels));
+    BLOCKGEMM_RETURN_IF_ERROR(staging_.Fetch(y));
+    std::move(drain).Cancel();
+    // The runtime spins here, as long as the process has fewer GPU contexts than cores.
+    BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_.get()), "run a product"));
+
+    const Clock::time_point computed = Clock::now();
+    Staging::Deliver(y, y_pieces);
+    return RunTimes{.copy_in = absl::FromChrono(staged - start),
+                    .device = absl::FromChrono(computed - staged),
+                    .copy_out = absl::FromChrono(Clock::now() - computed)};
   }
 
   absl::StatusOr<const float*> StageBias(const WeightShape& shape, const float* bias) {
@@ -230,7 +273,7 @@ class GpuBackend final : public Backend {
   absl::Status Launch(const Weight& weight, const Tactic& tactic, const GemmOptions& options,
                       const Rows& rows, const int32_t* group_rows) const {
     return Gemm(device_, static_cast<const PackedWeight&>(weight), tactic, options, rows,
-                group_rows, {workspace_.get(), kWorkspaceBytes, stream_.get()});
+                group_rows, context());
   }
 
   const Device device_;

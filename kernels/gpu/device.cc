@@ -17,24 +17,25 @@ absl::Status LoadKernel(const Device& device, const void* kernel) {
                "grant a kernel shared memory");
 }
 
-absl::Status LoadPrepareKernels(const Device& device, InputCase input_case) {
-  for (const OperandForm form : {OperandForm::kBf16Tiles, OperandForm::kE4M3Tiles}) {
-    BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, PrepareKernel(form, input_case)));
-    // A multiprocessor must drain before it can give more of its L1 to shared memory. With that
-    // settled beforehand, wgmma blocks can start beside prepare's.
-    BLOCKGEMM_RETURN_IF_ERROR(
-        Check(cudaFuncSetAttribute(PrepareKernel(form, input_case),
-                                   cudaFuncAttributePreferredSharedMemoryCarveout,
-                                   cudaSharedmemCarveoutMaxShared),
-              "configure a kernel"));
-  }
-  return LoadKernel(device, PrepareKernel(OperandForm::kBf16Rows, input_case));
+absl::Status LoadPreparingKernel(const Device& device, const void* kernel, OperandForm form) {
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, kernel));
+  if (form == OperandForm::kBf16Rows) return absl::OkStatus();
+  // A multiprocessor must drain before it can give more of its L1 to shared memory. With that
+  // settled beforehand, wgmma blocks can start beside prepare's.
+  return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "configure a kernel");
 }
 
 absl::Status LoadKernels(const Device& device) {
   BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MeasureCallKernel()));
-  for (int index = 0; index < kInputCases; ++index) {
-    BLOCKGEMM_RETURN_IF_ERROR(LoadPrepareKernels(device, static_cast<InputCase>(index)));
+  BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, CombineKernel()));
+  for (const auto kernel_for : {PrepareKernel, SortKernel, GateKernel}) {
+    for (int index = 0; index < kOperandForms * kInputCases; ++index) {
+      const auto form = static_cast<OperandForm>(index / kInputCases);
+      const void* kernel = kernel_for(form, static_cast<InputCase>(index % kInputCases));
+      BLOCKGEMM_RETURN_IF_ERROR(LoadPreparingKernel(device, kernel, form));
+    }
   }
   for (int index = 0; index < kPackings; ++index) {
     const auto packing = static_cast<Packing>(index);

@@ -12,6 +12,11 @@ namespace blockgemm::gpu {
 const void* PrepareKernel(OperandForm form, InputCase input_case);
 const void* MeasureCallKernel();
 
+// These take the parameters of the same name, in ffn_params.h.
+const void* SortKernel(OperandForm form, InputCase input_case);
+const void* GateKernel(OperandForm form, InputCase input_case);
+const void* CombineKernel();
+
 // These take MultiplyParams. `tile` indexes kPortableTiles or kWgmmaTiles.
 template <Packing kPacking>
 const void* PortableKernel(int tile, InputCase input_case);

@@ -23,6 +23,15 @@ BLOCKGEMM_DEVICE float4 SumParts(const float4* first, int stride, int parts) {
   return total;
 }
 
+BLOCKGEMM_DEVICE void StoreFloat(DType type, void* array, int64_t index, float value) {
+  if (type == DType::kF32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] =
+        type == DType::kBf16 ? PackBf16x2(value, 0.0F) : PackF16x2(value, 0.0F);
+  }
+}
+
 // The two adjacent columns of Y that a lane owns.
 struct ColumnPair {
   int first;
@@ -62,6 +71,10 @@ class Finisher {
       const int64_t index = first_ + int64_t{token} * params_.n;
       Store(index, first);
       if (has_second_) Store(index + 1, second);
+    } else if constexpr (kCase == OutputCase::kF32) {
+      float* const pair =
+          static_cast<float*>(params_.y) + first_ + static_cast<uint32_t>(token * params_.n);
+      if (token < tokens_) *reinterpret_cast<float2*>(pair) = {first, second};
     } else {
       uint16_t* const lane_first = static_cast<uint16_t*>(params_.y) + first_;
       StoreIf(token < tokens_, lane_first + static_cast<uint32_t>(token * params_.n),
@@ -73,12 +86,7 @@ class Finisher {
     if (params_.c != nullptr) {
       value = fmaf(params_.beta, LoadFloat(params_.c_type, params_.c, index), value);
     }
-    if (params_.y_type == DType::kF32) {
-      static_cast<float*>(params_.y)[index] = value;
-    } else {
-      static_cast<uint16_t*>(params_.y)[index] =
-          params_.y_type == DType::kBf16 ? PackBf16x2(value, 0.0F) : PackF16x2(value, 0.0F);
-    }
+    StoreFloat(params_.y_type, params_.y, index, value);
   }
 
   const FinishParams& params_;
@@ -95,6 +103,8 @@ BLOCKGEMM_DEVICE void WithFinisher(const FinishParams& params, const TokenTile& 
                                    const ColumnPair& columns, float gain, Body body) {
   if (params.output_case == OutputCase::kBf16) {
     body(Finisher<OutputCase::kBf16>(params, tile, columns, gain));
+  } else if (params.output_case == OutputCase::kF32) {
+    body(Finisher<OutputCase::kF32>(params, tile, columns, gain));
   } else if (!kGeneral || params.output_case == OutputCase::kF16) {
     body(Finisher<OutputCase::kF16>(params, tile, columns, gain));
   } else if constexpr (kGeneral) {

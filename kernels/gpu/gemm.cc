@@ -1,173 +1,24 @@
 #include "kernels/gpu/gemm.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <limits>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/gpu/entry_points.h"
-#include "kernels/gpu/kernel_table.h"
-#include "kernels/gpu/pack.h"
-#include "kernels/gpu/runtime.h"
+#include "kernels/gpu/product.h"
 #include "kernels/status.h"
 
 namespace blockgemm::gpu {
 namespace {
 
-// What memory delivers before multiply is under way. A short call would only wait for so much, so
-// it gets a fraction of its weight.
-constexpr int kPrefetchBytes = 9000 << 10;
-constexpr int kPrefetchFraction = 4;
-// What one multiprocessor reads while prepare runs.
-constexpr int kEarlyBytes = 64 << 10;
-// How much of X stays in L2 while the weights stream past.
-constexpr int kBandBytes = 16384 << 10;
-
-bool IsAligned(const void* pointer, uintptr_t bytes) {
-  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
-}
-
-int Log2(int power_of_two) { return std::countr_zero(static_cast<unsigned>(power_of_two)); }
-
-template <typename T>
-const T* PartOf(const PackedWeight& weight, int64_t offset) {
-  return reinterpret_cast<const T*>(static_cast<const uint8_t*>(weight.data()) + offset);
-}
-
-// Everything but the groups, the workspace and the launch's shape.
-PrepareParams DescribeInput(const PackedWeight& weight, const GemmOptions& options,
-                            const Rows& rows) {
-  const int64_t k = weight.spec().shape.k;
-  const GlobalScales& given = options.activation.input_scale;
-  const Recipe& recipe = options.activation.recipe;
-  const bool vectors = !options.x_quantized && SizeOf(options.x_type) == 2 && k % kChunkK == 0 &&
-                       IsAligned(rows.x, 16);
-  const InputCase own_case =
-      recipe.quantizes ? static_cast<InputCase>(recipe.format) : InputCase::kUnquantized;
-  const bool usual =
-      vectors && options.x_type == DType::kBf16 && Assume(own_case, recipe) == recipe;
-  return {.x = static_cast<const uint8_t*>(rows.x),
-          .m = static_cast<int>(rows.m),
-          .k = static_cast<int>(k),
-          .k_tiles = static_cast<int>(CeilDiv<int64_t>(k, kTileK)),
-          .input_case = usual ? own_case : InputCase::kGeneral,
-          .type = options.x_type,
-          .quantized = options.x_quantized,
-          .vectors = vectors,
-          .recipe = recipe,
-          .given_kind = given.kind,
-          .given_scale = given.values.empty() ? 1.0F : given.values[0],
-          .given_scales = given.values.size() > 1
-                              ? PartOf<float>(weight, PackedOffsets(weight.spec()).input_scales)
-                              : nullptr,
-          .x_scales = static_cast<const uint8_t*>(rows.x_scales)};
-}
-
-FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& options,
-                            const Rows& rows) {
-  const WeightSpec& spec = weight.spec();
-  const PackedOffsets offsets(spec);
-  const float* own_bias = spec.bias.empty() ? nullptr : PartOf<float>(weight, offsets.bias);
-  const void* c = options.beta == 0.0F ? nullptr : rows.c;
-  const bool plain =
-      c == nullptr && SizeOf(options.y_type) == 2 && spec.shape.n % 2 == 0 && IsAligned(rows.y, 4);
-  const OutputCase plain_case =
-      options.y_type == DType::kBf16 ? OutputCase::kBf16 : OutputCase::kF16;
-  return {.column_multipliers = PartOf<float>(weight, offsets.multipliers),
-          .bias = options.bias != nullptr ? options.bias : own_bias,
-          .c = c,
-          .y = rows.y,
-          .n = static_cast<int>(spec.shape.n),
-          .alpha = options.alpha,
-          .beta = options.beta,
-          .c_type = options.c_type,
-          .y_type = options.y_type,
-          .output_case = plain ? plain_case : OutputCase::kGeneral};
-}
-
-// Gives a thread as few chunks as it can without putting two blocks on a multiprocessor, which
-// would leave no room for multiply to start there.
-Launch SpreadRows(const Device& device, PrepareParams& params) {
-  const int row_turns = static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(CeilDiv(params.k_tiles * kTileK, kLanes * kChunkK))));
-  for (int turns = 1;; turns *= 2) {
-    const int row_warps = std::clamp(row_turns / turns, 1, kPrepareWarps);
-    const int blocks = CeilDiv(params.m, kPrepareWarps / row_warps);
-    const bool last = turns == kHeldChunks;
-    params.row_warps_log2 = Log2(row_warps);
-    params.slices = std::clamp(row_turns / turns / row_warps, 1, kHeldChunks);
-    const bool fits = int64_t{blocks} * params.slices <= device.multiprocessors;
-    if (last && !fits) params.slices = 1;
-    if (last || fits) return {dim3(blocks, params.slices), kPrepareWarps * kLanes};
-  }
-}
-
-// The head of each block row that multiply's first wave will read.
-Prefetch FirstWeights(const Device& device, const Variant& variant, const MultiplyParams& params) {
-  const Groups& groups = params.prepare.groups;
-  if (groups.rows != nullptr) return {};
-  const int64_t wave_rows =
-      int64_t{device.multiprocessors} * variant.rows() / groups.even_tiles.value();
-  const int streams = static_cast<int>(
-      std::clamp<int64_t>(wave_rows / kBlockRows, 1, int64_t{groups.count} * params.row_blocks));
-  const int64_t weight_bytes = int64_t{groups.count} * params.row_blocks * params.block_row_bytes;
-  const int bytes =
-      static_cast<int>(std::min<int64_t>(kPrefetchBytes, weight_bytes / kPrefetchFraction));
-  const int share = CeilDiv(bytes / streams, 128) * 128;
-  return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes), streams};
-}
-
 absl::Status EnqueuePrepare(const Device& device, const Variant& variant, PrepareParams params,
                             void* stream) {
-  Launch launch = SpreadRows(device, params);
-  if (params.recipe.source == ScaleSource::kCall && !params.quantized) {
-    BLOCKGEMM_RETURN_IF_ERROR(
-        Check(cudaMemsetAsync(params.call_largest, 0, 4, static_cast<cudaStream_t>(stream)),
-              "clear a call's scale"));
-    BLOCKGEMM_RETURN_IF_ERROR(
-        Enqueue(MeasureCallKernel(), {launch.grid.x, launch.threads}, &params, stream));
-  }
+  BLOCKGEMM_RETURN_IF_ERROR(MeasureCallScale(device, params, stream));
   if (variant.fused()) return absl::OkStatus();
+  Launch launch = SpreadRows(device, params);
   // Blocks without a row are there to prefetch.
   const int askers = std::min(params.prefetch.streams, device.multiprocessors);
   launch.grid.x = std::max<unsigned>(launch.grid.x, askers / params.slices);
   return Enqueue(PrepareKernel(variant.form(), params.input_case), launch, &params, stream);
-}
-
-Launch ArrangePortable(const Schedule& schedule, MultiplyParams& params) {
-  constexpr int kMostBlocksInY = 32768;
-  params.prepare.row_warps_log2 =
-      Log2(std::max(schedule.threads / kLanes / schedule.tile_tokens, 1));
-  const int layers = CeilDiv(schedule.row_tiles, kMostBlocksInY);
-  return {.grid = dim3(schedule.token_tiles, CeilDiv(schedule.row_tiles, layers), layers)};
-}
-
-Walk WalkOf(const Variant& variant, const Schedule& schedule) {
-  const int64_t tile_bytes =
-      int64_t{schedule.tile_tokens} * schedule.k_tiles * kTileK * SizeOf(variant.unit);
-  const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / tile_bytes, 1, schedule.token_tiles);
-  const int64_t last_band = (schedule.token_tiles - 1) / band_tiles;
-  const int row_units = CeilDiv(schedule.row_tiles, variant.paired ? 2 : 1);
-  return {.work = static_cast<int>(row_units * schedule.token_tiles),
-          .clusters = static_cast<int>(schedule.blocks / schedule.cluster),
-          .band_work = Divisor(row_units * band_tiles),
-          .band_tiles = Divisor(band_tiles),
-          .last_band_tiles = Divisor(schedule.token_tiles - last_band * band_tiles),
-          .last_band = static_cast<int>(last_band)};
-}
-
-Launch ArrangeWgmma(const Variant& variant, const Schedule& schedule, Packing packing,
-                    MultiplyParams& params) {
-  const int stage_bytes = kWgmmaTiles[variant.tile].consumers() * LayoutOf(packing).bytes();
-  params.stages = schedule.stages;
-  params.early_stages = CeilDiv(kEarlyBytes, stage_bytes);
-  params.walk = WalkOf(variant, schedule);
-  params.cluster_log2 = Log2(schedule.cluster);
-  params.weights_read_once = schedule.token_tiles <= params.prepare.groups.count;
-  params.persistent = schedule.persistent;
-  params.paired = variant.paired;
-  return {.grid = dim3(schedule.blocks), .cluster = schedule.cluster};
 }
 
 absl::Status CheckCall(const Device& device, const PackedWeight& weight, const Tactic& tactic,
@@ -180,11 +31,7 @@ absl::Status CheckCall(const Device& device, const PackedWeight& weight, const T
     return absl::InvalidArgumentError(absl::StrCat("m is ", problem.m, ", which ", problem.groups,
                                                    " matrices cannot share; pass group_rows"));
   }
-  if (tactic.id < 0 || tactic.id >= std::ssize(Variants()) ||
-      !IsValid(device, Variants()[tactic.id], problem)) {
-    return absl::InvalidArgumentError(absl::StrCat("tactic ", std::string(tactic.name),
-                                                   " is not valid for this weight and activation"));
-  }
+  BLOCKGEMM_RETURN_IF_ERROR(CheckTactic(device, tactic, problem));
   if (const Recipe& recipe = problem.recipe;
       recipe.quantizes &&
       (recipe.format == Format::kFp8Block) != (problem.shape.format == Format::kFp8Block)) {
@@ -209,51 +56,12 @@ absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic
   if (rows.m == 0) return absl::OkStatus();
 
   const Variant& variant = Variants()[tactic.id];
-  const FinishParams finish = DescribeOutput(weight, options, rows);
-  const Schedule schedule(device, variant, problem, even,
-                          finish.output_case != OutputCase::kGeneral);
-  const Workspace workspace = schedule.workspace(variant, rows.m);
-  if (context.workspace_bytes < workspace.bytes || !IsAligned(context.workspace, 256)) {
-    return absl::InvalidArgumentError(absl::StrCat("the workspace has ", context.workspace_bytes,
-                                                   " bytes; tactic ", variant.name, " needs ",
-                                                   workspace.bytes, ", aligned to 256"));
-  }
-  if (schedule.token_tiles * schedule.row_tiles * schedule.cluster >
-      std::numeric_limits<int>::max()) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("m is ", rows.m, ", which takes tactic ", variant.name, " past 2^31 tiles"));
-  }
-
-  const Packing packing = PackingOf(shape.format);
-  auto* const scratch = static_cast<uint8_t*>(context.workspace);
-  MultiplyParams params{.prepare = DescribeInput(weight, options, rows),
-                        .finish = finish,
-                        .blocks = PartOf<uint8_t>(weight, 0),
-                        .block_row_bytes = schedule.k_tiles * LayoutOf(packing).bytes(),
-                        .row_blocks = static_cast<int>(CeilDiv<int64_t>(shape.n, kBlockRows)),
-                        .row_tiles = schedule.row_tiles,
-                        .k_split_log2 = Log2(variant.k_split),
-                        .element = shape.element};
-  params.prepare.call_largest = reinterpret_cast<uint32_t*>(scratch);
-  params.prepare.groups = {
-      even ? nullptr : group_rows, static_cast<int>(shape.l), Divisor(CeilDiv(rows.m, shape.l)),
-      Divisor(CeilDiv(schedule.token_tiles, shape.l)), Divisor(schedule.tile_tokens)};
-  params.prepare.prefetch = FirstWeights(device, variant, params);
-  params.prepare.operands = {scratch + workspace.values,
-                             LayoutOf(packing).float_scale
-                                 ? reinterpret_cast<float*>(scratch + workspace.block_scales)
-                                 : nullptr,
-                             reinterpret_cast<float*>(scratch + Workspace::kMultipliers)};
-  BLOCKGEMM_RETURN_IF_ERROR(EnqueuePrepare(device, variant, params.prepare, context.stream));
-
-  Launch launch = variant.family == Family::kPortable
-                      ? ArrangePortable(schedule, params)
-                      : ArrangeWgmma(variant, schedule, packing, params);
-  launch.threads = schedule.threads;
-  launch.shared_bytes = schedule.shared_bytes;
-  launch.starts_early = !variant.fused() && device.architecture >= 90;
-  return Enqueue(MultiplyKernel(variant, packing, params.prepare.input_case), launch, &params,
-                 context.stream);
+  BLOCKGEMM_ASSIGN_OR_RETURN(Product product,
+                             PlanProduct(device, weight, variant, options, rows,
+                                         {.rows = even ? nullptr : group_rows}, context));
+  BLOCKGEMM_RETURN_IF_ERROR(
+      EnqueuePrepare(device, variant, product.params.prepare, context.stream));
+  return Enqueue(product.kernel, product.launch, &product.params, context.stream);
 }
 
 }  // namespace blockgemm::gpu

@@ -8,13 +8,6 @@
 
 namespace blockgemm::gpu {
 
-struct Group {
-  int matrix;
-  int rows;
-  int first_row;
-  int first_tile;
-};
-
 BLOCKGEMM_DEVICE int SumUpToLane(int value) {
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const int earlier = FromLane(value, Lane() - distance);
@@ -50,17 +43,20 @@ BLOCKGEMM_DEVICE Group FindGroup(const Groups& groups, int index) {
   return {0, 0, 0, index};
 }
 
-struct TokenTile {
-  int matrix;
-  int first_row;
-  int tokens;  // 0 for a tile past the last.
-};
-
 BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
+  if (groups.tiles != nullptr) return groups.tiles[tile];
   const Group group = FindGroup<true>(groups, tile);
   const int skipped = (tile - group.first_tile) * groups.tile_tokens.value();
   return {group.matrix, group.first_row + skipped,
           min(group.rows - skipped, groups.tile_tokens.value())};
+}
+
+// Before multiply looks for a tile. In a feed-forward layer the next kernel is ours too, and may
+// start as soon as the lists that it reads are written.
+BLOCKGEMM_DEVICE void AwaitTiles(const MultiplyParams& params) {
+  if (params.prepare.groups.tiles == nullptr) return;
+  if (params.waits_for_tiles) WaitForPreviousKernel();
+  LetNextKernelStart();
 }
 
 }  // namespace blockgemm::gpu

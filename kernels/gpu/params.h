@@ -8,6 +8,19 @@
 
 namespace blockgemm::gpu {
 
+struct Group {
+  int matrix;
+  int rows;
+  int first_row;
+  int first_tile;
+};
+
+struct alignas(16) TokenTile {
+  int matrix;
+  int first_row;
+  int tokens;  // 0 for a tile past the last.
+};
+
 // Which rows of X, the tokens, go to which matrix. No tile of tokens spans two matrices.
 struct Groups {
   const int32_t* rows;  // [count]; null when each matrix has `even_rows`.
@@ -15,10 +28,12 @@ struct Groups {
   Divisor even_rows;
   Divisor even_tiles;
   Divisor tile_tokens;
+  const TokenTile* tiles;  // In a feed-forward layer: every tile, in place of the counts.
 };
 
 // How prepare lays X out. operands.cuh draws each.
 enum class OperandForm : uint8_t { kBf16Rows, kBf16Tiles, kE4M3Tiles };
+inline constexpr int kOperandForms = 3;
 
 struct Operands {
   uint8_t* values;
@@ -73,8 +88,9 @@ struct PrepareParams {
   Prefetch prefetch;
 };
 
-// kBf16 and kF16 have no C, and take two columns of Y in one aligned word.
-enum class OutputCase : uint8_t { kBf16, kF16, kGeneral };
+// All but kGeneral have no C, and take two columns of Y in one aligned store. A DType converts by
+// value.
+enum class OutputCase : uint8_t { kBf16, kF16, kF32, kGeneral };
 
 struct FinishParams {
   const float* column_multipliers;  // [l, n]
@@ -109,6 +125,7 @@ struct MultiplyParams {
   int row_tiles;
   int k_split_log2;  // Warps of a portable block, or wgmma blocks of a cluster, that share K.
   Element element;
+  bool waits_for_tiles;  // The previous kernel writes groups.tiles.
   // For wgmma alone:
   bool weights_read_once;
   bool persistent;  // A block takes many tiles, and finishes each from its registers.

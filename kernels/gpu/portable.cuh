@@ -227,6 +227,7 @@ __global__ void __launch_bounds__(kPortableTiles[kTileIndex].warps* kLanes,
                                   kPortableTiles[kTileIndex].blocks_per_multiprocessor())
     Portable(const __grid_constant__ MultiplyParams params) {
   const PrepareParams& prepare = params.prepare;
+  AwaitTiles(params);
   const TokenTile tile = FindTokenTile(prepare.groups, blockIdx.x);
   const int row_tile = blockIdx.z * gridDim.y + blockIdx.y;
   if (tile.tokens <= 0 || row_tile >= params.row_tiles) return;

@@ -2,6 +2,9 @@
 // row's largest magnitude, the second quantizes.
 #pragma once
 
+#include <array>
+#include <utility>
+
 #include "kernels/formats/recipe.h"
 #include "kernels/gpu/operands.cuh"
 #include "kernels/gpu/params.h"
@@ -28,6 +31,17 @@ struct Team {
     return WarpMax(shared[warp ^ (Lane() & ((1 << warps_log2) - 1))]);
   }
 };
+
+// Where each team of the grid has one row.
+BLOCKGEMM_DEVICE int RowOf(const Team& team) {
+  return blockIdx.x * (kPrepareWarps >> team.warps_log2) + team.index();
+}
+
+// An integer maximum is the same in any order, so the atomic keeps results repeatable.
+BLOCKGEMM_DEVICE void JoinCallScale(const PrepareParams& params, const Team& team,
+                                    uint32_t largest) {
+  if (team.rank() == 0 && largest < kInfinityBits) atomicMax(params.call_largest, largest);
+}
 
 // Unquantized and MX rows span all of float32's range. They are shifted so that their largest value
 // lands in [224, 448): sums cannot overflow, and MXFP4 blocks down to 2^-14 of it are exact in
@@ -197,6 +211,40 @@ BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool ex
   } else {
     body(RowPreparer<kCase, GeneralReader>(params, row, exists));
   }
+}
+
+template <OperandForm kForm>
+BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group, int row,
+                                int rank) {
+  if constexpr (kForm == OperandForm::kBf16Rows) {
+    return RowWriter(params.operands, params.k_tiles, row, rank);
+  } else {
+    const Divisor& tokens = params.groups.tile_tokens;
+    const int tile = (row - group.first_row) / tokens;
+    return TileWriter < kForm == OperandForm::kBf16Tiles
+               ? Unit::kBf16
+               : Unit::kE4M3 > (params.operands, params.k_tiles, tokens.value(),
+                                group.first_tile + tile,
+                                row - group.first_row - tile * tokens.value(), rank);
+  }
+}
+
+// One of the ways in which a kernel that prepares is compiled.
+template <OperandForm kForm, int kCaseIndex>
+struct Version {};
+
+template <typename KernelOf, int... kIndex>
+auto EveryVersion(KernelOf kernel_of, std::integer_sequence<int, kIndex...> /*unused*/) {
+  return std::array{kernel_of(
+      Version<static_cast<OperandForm>(kIndex / kInputCases), kIndex % kInputCases>())...};
+}
+
+// `kernel_of` maps a Version to its kernel.
+template <typename KernelOf>
+const void* KernelFor(OperandForm form, InputCase input_case, KernelOf kernel_of) {
+  static const auto kernels =
+      EveryVersion(kernel_of, std::make_integer_sequence<int, kOperandForms * kInputCases>());
+  return kernels[static_cast<int>(form) * kInputCases + static_cast<int>(input_case)];
 }
 
 }  // namespace blockgemm::gpu

@@ -183,10 +183,14 @@ Workspace Schedule::workspace(const Variant& variant, int64_t m) const {
           variant.form()};
 }
 
+int64_t PaddedWorkspaceBytes(const WeightShape& shape, int64_t m, int tile_tokens) {
+  const int64_t slots = m + std::min(shape.l, m) * (tile_tokens - 1);
+  return Workspace(m, slots, KTiles(shape), OperandForm::kBf16Tiles).bytes;
+}
+
 int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m) {
   const int widest = std::ranges::max(kWgmmaTiles, {}, &WgmmaTile::tokens).tokens;
-  const int64_t slots = m + std::min(shape.l, m) * (widest - 1);
-  return Workspace(m, slots, KTiles(shape), OperandForm::kBf16Tiles).bytes;
+  return PaddedWorkspaceBytes(shape, m, widest);
 }
 
 }  // namespace blockgemm::gpu

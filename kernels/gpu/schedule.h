@@ -47,6 +47,9 @@ struct Workspace {
   int64_t bytes;
 };
 
+// Enough for `m` rows in any grouping, under tiles of up to `tile_tokens`.
+int64_t PaddedWorkspaceBytes(const WeightShape& shape, int64_t m, int tile_tokens);
+
 struct Schedule {
   // `even`: the groups have equal numbers of rows. `plain`: the output is not the general case.
   Schedule(const Device& device, const Variant& variant, const Problem& problem, bool even,

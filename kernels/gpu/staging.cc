@@ -86,6 +86,12 @@ absl::StatusOr<const void*> Staging::DeviceInput(absl::Span<const InputPiece> pi
   return device_.get() + offset;
 }
 
+absl::StatusOr<const void*> Staging::Hold(absl::Span<const InputPiece> pieces) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t offset, Reserve(TotalBytes(pieces)));
+  Gather(pieces, offset);
+  return device_.get() + offset;
+}
+
 absl::StatusOr<void*> Staging::Scratch(int64_t bytes) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t offset, Reserve(bytes));
   return device_.get() + offset;

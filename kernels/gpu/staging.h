@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/gpu/owned.h"
@@ -20,6 +21,27 @@ namespace blockgemm::gpu {
 
 using InputPiece = absl::Span<const std::byte>;
 using OutputPiece = absl::Span<std::byte>;
+
+template <typename Piece>
+using Pieces = absl::InlinedVector<Piece, 32>;
+
+// One operand of every caller that has rows.
+template <typename Piece, typename Caller, typename Pointer>
+Pieces<Piece> OperandOf(absl::Span<const Caller> callers, Pointer Caller::*operand,
+                        int64_t row_bytes) {
+  Pieces<Piece> pieces;
+  for (const Caller& rows : callers) {
+    if (rows.m * row_bytes == 0) continue;
+    pieces.emplace_back(reinterpret_cast<typename Piece::pointer>(rows.*operand),
+                        rows.m * row_bytes);
+  }
+  return pieces;
+}
+
+template <typename T>
+InputPiece BytesOf(const T* values, int64_t count) {
+  return {reinterpret_cast<const std::byte*>(values), count * sizeof(T)};
+}
 
 // Serves one call at a time: Reset, then operands, each the concatenation of its pieces.
 class Staging {
@@ -44,6 +66,9 @@ class Staging {
   absl::StatusOr<const void*> Input(absl::Span<const InputPiece> pieces);
   // For what the kernels read over and over, or must not see change: a private copy on the device.
   absl::StatusOr<const void*> DeviceInput(absl::Span<const InputPiece> pieces);
+  // The same for a call's first few operands, which one SendHeld then copies in a single launch.
+  absl::StatusOr<const void*> Hold(absl::Span<const InputPiece> pieces);
+  absl::Status SendHeld() const { return Copy(device_.get(), pinned_.get(), used_); }
   // Device memory that no caller sees.
   absl::StatusOr<void*> Scratch(int64_t bytes);
 

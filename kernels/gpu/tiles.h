@@ -71,11 +71,12 @@ struct WgmmaTile {
   }
 };
 
-inline constexpr std::array<WgmmaTile, 16> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 17> kWgmmaTiles = {{
     {1, 2, 16, 1},
     {1, 2, 32, 1},
     {1, 4, 16, 1},
     {2, 2, 16, 1},
+    {3, 1, 16, 1},
     {4, 1, 16, 1},
     {1, 4, 32, 1},
     {2, 2, 32, 1},
