@@ -2,7 +2,7 @@
 
 set(bundled_paths blockgemm-server blockgemm blockgemm-bench blockgemm-echo tests/conformance)
 if(BLOCKGEMM_CUDA)
-  list(APPEND bundled_paths tests/library_test)
+  list(APPEND bundled_paths blockgemm-bench-ffn tests/library_test)
 endif()
 list(TRANSFORM bundled_paths REPLACE "^tests/" "" OUTPUT_VARIABLE bundled_targets)
 if(TARGET blockgemm_python)

@@ -1,4 +1,7 @@
 add_subdirectory(gemm)
+if(BLOCKGEMM_CUDA)
+  add_subdirectory(ffn)
+endif()
 
 find_library(BLOCKGEMM_OPENBLAS openblas)
 if(BLOCKGEMM_OPENBLAS)
