@@ -1,12 +1,14 @@
 blockgemm_add_test(kernels_test
-  SOURCES activation_test.cc backend_test.cc formats_test.cc self_test_test.cc source_test.cc
-    tactics_test.cc
+  SOURCES activation_test.cc backend_test.cc formats_test.cc gating_test.cc self_test_test.cc
+    source_test.cc tactics_test.cc
   LIBRARIES blockgemm_test_support hwy::hwy)
 
 # The lane model runs these too.
 add_library(blockgemm_conformance OBJECT
   conformance/accuracy_test.cc
   conformance/determinism_test.cc
+  conformance/ffn_harness.cc
+  conformance/ffn_test.cc
   conformance/harness.cc
   conformance/known_answers_test.cc
   conformance/options_test.cc

@@ -1,6 +1,6 @@
 if(BLOCKGEMM_CUDA)
   blockgemm_add_test(library_test
-    SOURCES backend_test.cc gpu_fixture.cc guarded_buffer.cc library_test.cc
+    SOURCES backend_test.cc ffn_test.cc gpu_fixture.cc guarded_buffer.cc library_test.cc
     LIBRARIES blockgemm_test_support CUDA::cudart_static)
   target_link_options(library_test PRIVATE LINKER:--wrap=cudaMalloc)
 endif()

@@ -33,6 +33,18 @@ std::vector<uint16_t> GpuTest::NormalBf16(int64_t count) {
   return values;
 }
 
+Replay GpuTest::Capture(absl::FunctionRef<absl::Status()> enqueue) const {
+  Must(gpu::Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal), "capture"));
+  absl::Status status = enqueue();
+  cudaGraph_t graph = nullptr;
+  status.Update(gpu::Check(cudaStreamEndCapture(stream_.get(), &graph), "end a capture"));
+  const gpu::Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
+  Must(status);
+  cudaGraphExec_t replay = nullptr;
+  Must(gpu::Check(cudaGraphInstantiate(&replay, graph, 0), "instantiate a graph"));
+  return Replay(replay);
+}
+
 }  // namespace blockgemm::test
 
 int main(int argc, char** argv) {

@@ -14,6 +14,8 @@
 
 namespace blockgemm::test {
 
+using Replay = gpu::Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
 // Skips the test without a GPU, unless the command line names one with --device=cuda:N.
 class GpuTest : public ::testing::Test {
  protected:
@@ -21,6 +23,8 @@ class GpuTest : public ::testing::Test {
 
   std::unique_ptr<gpu::PackedWeight> Pack(const TestWeight& weight) const;
   std::vector<uint16_t> NormalBf16(int64_t count);
+  // What `enqueue` puts on the stream. It may neither allocate nor synchronize.
+  Replay Capture(absl::FunctionRef<absl::Status()> enqueue) const;
 
   gpu::Device device_;
   gpu::Stream stream_;

@@ -108,21 +108,12 @@ TEST_P(EveryTacticTest, StaysInsideADirtyWorkspaceOfItsStatedSize) {
 TEST_P(EveryTacticTest, ReplaysFromAGraphOnNewActivations) {
   ForEachTactic({5}, 136, 2048, [&](const DeviceCall& call) {
     call.x.Fill(0);
-    // This mode refuses allocation and synchronization while the capture lasts.
-    ASSERT_EQ(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
-    EXPECT_EQ(Enqueue(call), absl::OkStatus());
-    cudaGraph_t graph = nullptr;
-    ASSERT_EQ(cudaStreamEndCapture(stream_.get(), &graph), cudaSuccess);
-    const gpu::Owned<cudaGraph_t, cudaGraphDestroy> graph_owner(graph);
-    cudaGraphExec_t replay = nullptr;
-    ASSERT_EQ(cudaGraphInstantiate(&replay, graph, 0), cudaSuccess);
-    const gpu::Owned<cudaGraphExec_t, cudaGraphExecDestroy> replay_owner(replay);
-
-    ASSERT_EQ(cudaGraphLaunch(replay, stream_.get()), cudaSuccess);
+    const Replay replay = Capture([&] { return Enqueue(call); });
+    ASSERT_EQ(cudaGraphLaunch(replay.get(), stream_.get()), cudaSuccess);
     EXPECT_THAT(call.y.Read<float>(0, std::ssize(call.expected)), Each(0.0F));
 
     call.x.Write(call.host_x.data());
-    ASSERT_EQ(cudaGraphLaunch(replay, stream_.get()), cudaSuccess);
+    ASSERT_EQ(cudaGraphLaunch(replay.get(), stream_.get()), cudaSuccess);
     const std::vector<uint32_t> replayed = call.ReadY();
     ExpectProduct(call.expected, call.tactic, replayed);
 

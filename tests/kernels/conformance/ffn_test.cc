@@ -1,0 +1,286 @@
+// A feed-forward layer in one call keeps the promises of its two products.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/formats/names.h"
+#include "kernels/formats/quantize.h"
+#include "tests/kernels/conformance/ffn_harness.h"
+#include "tests/support/status.h"
+
+namespace blockgemm::test {
+namespace {
+
+using ::testing::Each;
+using ::testing::IsNan;
+
+constexpr int kSomeTactics = 9;  // As strides.
+constexpr int kFewTactics = 40;
+
+FfnOptions TopK(int top_k) { return {.top_k = top_k, .y_type = DType::kF32}; }
+
+// With a Q under which tokens do not depend on each other.
+LayerPlan TokenWise(Format format, Values values) {
+  Recipe recipe = DefaultRecipe(format);
+  if (recipe.source == ScaleSource::kCall) recipe.source = ScaleSource::kGiven;
+  return {.format = format,
+          .experts = 5,
+          .k = 200,
+          .inner = 136,
+          .n = 70,
+          .recipe = recipe,
+          .values = values};
+}
+
+void SetX(FfnCall& call, int64_t token, int64_t column, float value) {
+  EncodeDense(call.options.x_type, {value}, call.x.data(), token * call.k + column);
+}
+
+absl::Span<const float> RowOf(const Output& y, const FfnCall& call, int64_t token) {
+  const size_t n = y.size() / call.m;
+  return absl::MakeSpan(y).subspan(token * n, n);
+}
+
+TEST(Small, ALayerOfEveryFormat) {
+  Random random(40);
+  for (const Format format : kFormats) {
+    const TestLayer layer =
+        RandomLayer({.format = format, .experts = 3, .k = 136, .inner = 40, .n = 22}, random);
+    LayerSubject(layer).Check(RandomFfnCall(layer, 5, TopK(2), random), kFewTactics);
+  }
+}
+
+TEST(Small, ARaggedLayerWithManyRoutes) {
+  Random random(41);
+  const TestLayer layer = RandomLayer({.experts = 35, .k = 33, .inner = 9, .n = 7}, random);
+  const FfnOptions options{.gating = {Gating::kClampedSwiglu, GateLayout::kInterleaved},
+                           .top_k = 7,
+                           .x_type = DType::kF32};
+  LayerSubject(layer).Check(RandomFfnCall(layer, 41, options, random), kFewTactics);
+}
+
+TEST(Ffn, EveryTacticOfEveryFormat) {
+  Random random(42);
+  for (const Format format : kFormats) {
+    const TestLayer layer =
+        RandomLayer({.format = format, .experts = 6, .k = 328, .inner = 264, .n = 200}, random);
+    const LayerSubject subject(layer);
+    for (const int m : {1, 37}) subject.Check(RandomFfnCall(layer, m, TopK(3), random));
+  }
+}
+
+TEST(Ffn, EveryQ) {
+  Random random(43);
+  for (const Format format : kFormats) {
+    for (const Recipe& recipe : LegalRecipes(format)) {
+      LayerPlan plan = TokenWise(format, Values::kIntegers);
+      plan.recipe = recipe;
+      const TestLayer layer = RandomLayer(plan, random);
+      LayerSubject(layer).Check(RandomFfnCall(layer, 9, TopK(2), random), kSomeTactics);
+    }
+  }
+}
+
+TEST(Ffn, EveryGatingLayoutAndTypeWithAndWithoutBiases) {
+  Random random(44);
+  for (const bool biases : {false, true}) {
+    const TestLayer layer = RandomLayer({.down_format = Format::kFp8Block,
+                                         .experts = 4,
+                                         .k = 96,
+                                         .inner = biases ? 75 : 80,
+                                         .n = biases ? 33 : 1030,
+                                         .biases = biases},
+                                        random);
+    const LayerSubject subject(layer);
+    int turn = 0;
+    for (const Gating function : {Gating::kSilu, Gating::kGeluTanh, Gating::kClampedSwiglu}) {
+      for (const GateLayout layout : {GateLayout::kHalves, GateLayout::kInterleaved}) {
+        const FfnOptions options{.gating = {function, layout, 1.25F, 1.5F},
+                                 .top_k = 2,
+                                 .x_type = kDTypes[turn % 3],
+                                 .y_type = kDTypes[turn / 2]};
+        subject.Check(RandomFfnCall(layer, 5, options, random), kSomeTactics);
+        ++turn;
+      }
+    }
+  }
+}
+
+// Without a Q, an intermediate that rounds the other way is off by 2^-8, and few do.
+TEST(Ffn, NormalDataIsCloseToFloat64) {
+  Random random(45);
+  for (const Format format : kFormats) {
+    LayerPlan plan = TokenWise(format, Values::kNormal);
+    plan.recipe = Recipe{};
+    const TestLayer layer = RandomLayer(plan, random);
+    const LayerSubject subject(layer);
+    const FfnCall call = RandomFfnCall(layer, 20, TopK(3), random);
+    const std::vector<reference::Expected> expected = subject.Expected(call);
+    for (const FfnTrial& trial : subject.Trials(call, kSomeTactics)) {
+      const Output y = trial.Run(call);
+      double squared_error = 0;
+      double squared_norm = 0;
+      for (size_t i = 0; i < y.size(); ++i) {
+        squared_error += std::pow(y[i] - expected[i].value, 2);
+        squared_norm += std::pow(expected[i].value, 2);
+      }
+      const double error = std::sqrt(squared_error / squared_norm);
+      if (!(error <= 1e-3)) trial.Fail(call, "relative Frobenius error " + std::to_string(error));
+    }
+  }
+}
+
+TEST(Ffn, DenseLayers) {
+  Random random(46);
+  for (const Format format : kFormats) {
+    const TestLayer layer = RandomLayer({.format = format, .k = 130, .inner = 72, .n = 50}, random);
+    const LayerSubject subject(layer);
+    for (const int m : {1, 70})
+      subject.Check(RandomFfnCall(layer, m, TopK(0), random), kSomeTactics);
+  }
+}
+
+TEST(Ffn, NoTokensOneExpertOrNone) {
+  Random random(47);
+  for (const Format format : kFormats) {
+    const TestLayer layer =
+        RandomLayer({.format = format, .experts = 4, .k = 64, .inner = 24, .n = 18}, random);
+    const LayerSubject subject(layer);
+    subject.Check(RandomFfnCall(layer, 0, TopK(2), random), kFewTactics);
+    FfnCall call = RandomFfnCall(layer, 150, TopK(2), random);
+    for (const int id : {0, 3, -1}) {
+      std::ranges::fill(call.expert_ids, id);
+      subject.Check(call, kSomeTactics);
+    }
+  }
+}
+
+// Gate and up are 32, their product 2^10, and every expert's output 2^14.
+TEST(Ffn, TermsAreAddedInTheOrderOfTheirRoutes) {
+  const TestLayer layer{Ones(ShapeOf(Format::kMxfp4, 32, 32, 2)),
+                        Ones(ShapeOf(Format::kMxfp4, 1, 16, 2)), Values::kIntegers};
+  const FfnCall call{
+      .options = TopK(3),
+      .m = 5,
+      .k = 32,
+      .x = Dense(DType::kBf16, std::vector<float>(160, 1)),
+      .expert_ids = {1, 0, 1, 1, 1, 0, 0, 0, 0, -1, 1, -1, -1, -1, -1},
+      .expert_weights = {0x1p30F, 1, -0x1p30F, 0x1p30F, -0x1p30F, 1, 1, 2, 4, NAN, 2, 9, 1, 1, 1}};
+  const LayerSubject subject(layer);
+  for (const FfnTrial& trial : subject.Trials(call, kSomeTactics)) {
+    trial.ExpectSameBits(call, trial.Run(call), {0, 0x1p14F, 7 * 0x1p14F, 0x1p15F, 0}, "the sums");
+  }
+}
+
+TEST(Ffn, ABadTokenSpoilsOnlyItsOwnRow) {
+  Random random(48);
+  for (const Format format : kFormats) {
+    // Under a per-call scale too, as without biases a zero row adds nothing to it.
+    const TestLayer layer = RandomLayer({.format = format,
+                                         .experts = 3,
+                                         .k = 136,
+                                         .inner = 72,
+                                         .n = 20,
+                                         .values = Values::kNormal,
+                                         .biases = false},
+                                        random);
+    const LayerSubject subject(layer);
+    FfnOptions options = TopK(2);
+    options.gating.function = Gating::kClampedSwiglu;  // Its limits must not swallow a NaN.
+    FfnCall call = RandomFfnCall(layer, 6, options, random);
+    call.expert_ids = {0, 1, 2, 0, 1, 2, -1, -1, 0, 2, 0, 0};
+    for (const int token : {1, 3, 5}) {
+      for (int column = 0; column < call.k; ++column) SetX(call, token, column, 0);
+    }
+    FfnCall bad = call;
+    SetX(bad, 1, 135, INFINITY);
+    SetX(bad, 3, 0, NAN);  // It has no expert here, so it stays zero.
+    SetX(bad, 5, 7, NAN);
+    bad.expert_weights[0] = NAN;
+    for (const FfnTrial& trial : subject.Trials(call, kSomeTactics)) {
+      Output expected = trial.Run(call);
+      for (const int64_t token : {0, 1, 5}) std::fill_n(&expected[token * 20], 20, NAN);
+      trial.ExpectSameBits(bad, trial.Run(bad), expected, "the call with zeros");
+    }
+  }
+}
+
+// The server refuses these, but a program that routes on the device has nobody to look at them.
+TEST(Ffn, AnIdOutOfRangeGivesARowOfNan) {
+  Random random(49);
+  const TestLayer layer = RandomLayer({.experts = 3, .k = 32, .inner = 16, .n = 8}, random);
+  const LayerSubject subject(layer);
+  FfnCall call = RandomFfnCall(layer, 3, TopK(2), random);
+  call.expert_ids = {0, 1, 2, 0, 1, 2};
+  FfnCall bad = call;
+  bad.expert_ids = {3, 1, 2, 0, 1, -2};
+  for (const FfnTrial& trial : subject.Trials(call, kFewTactics)) {
+    const Output y = trial.Run(bad);
+    EXPECT_THAT(RowOf(y, call, 0), Each(IsNan()));
+    EXPECT_EQ(RowOf(y, call, 1), RowOf(trial.Run(call), call, 1));
+    EXPECT_THAT(RowOf(y, call, 2), Each(IsNan()));
+  }
+}
+
+TEST(Ffn, MergedCallsKeepTheBitsOfLoneOnes) {
+  Random random(50);
+  const std::vector<int64_t> piece_rows = {1, 0, 7, 90};
+  for (const Format format : kFormats) {
+    const TestLayer layer = RandomLayer(TokenWise(format, Values::kNormal), random);
+    const LayerSubject subject(layer);
+    const FfnCall call = RandomFfnCall(layer, 98, {.top_k = 3}, random);
+    for (const FfnTrial& trial : subject.Trials(call, 2)) {
+      Output lone;
+      int64_t first = 0;
+      for (const int64_t rows : piece_rows) {
+        const Output y = trial.Run(call.Slice(first, rows));
+        lone.insert(lone.end(), y.begin(), y.end());
+        first += rows;
+      }
+      trial.ExpectSameBits(call, trial.Run(call, piece_rows), lone, "lone calls");
+    }
+  }
+}
+
+TEST(Ffn, TheExtremesOfEachSize) {
+  Random random(51);
+  const auto check = [&](LayerPlan plan, int64_t m, int top_k, int stride) {
+    plan.values = Values::kNormal;
+    const TestLayer layer = RandomLayer(plan, random);
+    LayerSubject(layer).CheckBits(RandomFfnCall(layer, m, TopK(top_k), random), stride);
+  };
+  check({.experts = 1, .k = 1, .inner = 1, .n = 1}, 1, 1, kSomeTactics);
+  check({.experts = kMaxMatrices, .k = 8, .inner = 2, .n = 2}, 3, kMaxTopK, kFewTactics);
+  check({.experts = 2, .k = 9000, .inner = 8, .n = 4}, 5, 2, kSomeTactics);
+  check({.experts = 2, .k = 8, .inner = 9000, .n = 4}, 5, 2, kSomeTactics);
+  // More routes than the blocks that sort them have teams.
+  check({.experts = 40, .k = 16, .inner = 8, .n = 6}, 1500, 8, kFewTactics);
+  // Too many experts to pad each to a wide tile.
+  check({.experts = 300, .k = 2100, .inner = 2, .n = 2}, 160, 2, 3);
+}
+
+TEST(Ffn, TakesAsManyTokensAsItSays) {
+  const WeightShape gate_up = ShapeOf(Format::kFp8Block, 4096, 7168, 256);
+  const WeightShape down = ShapeOf(Format::kFp8Block, 7168, 2048, 256);
+  for (const auto& backend : Backends()) {
+    EXPECT_GE(backend->MaxFfnRows(gate_up, down, TopK(8)), 256);
+  }
+
+  Random random(52);
+  const TestLayer layer = RandomLayer({.experts = 2, .k = 8, .inner = 2, .n = 40000}, random);
+  const LayerSubject subject(layer);
+  const FfnCall token = RandomFfnCall(layer, 1, TopK(2), random);
+  for (const FfnTrial& trial : subject.Trials(token, 1000)) {
+    const int64_t most = trial.down.backend->MaxFfnRows(layer.gate_up.options.shape,
+                                                        layer.down.options.shape, token.options);
+    const FfnCall call = RandomFfnCall(layer, most, token.options, random);
+    const FfnCall last = call.Slice(most - 1, 1);
+    trial.ExpectSameBits(last, trial.Run(last), RowOf(trial.Run(call), call, most - 1),
+                         "the largest call");
+  }
+}
+
+}  // namespace
+}  // namespace blockgemm::test

@@ -1,0 +1,57 @@
+#include "kernels/gating.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "kernels/reference/ffn.h"
+#include "tests/support/random.h"
+
+namespace blockgemm::test {
+namespace {
+
+constexpr Gating kGatings[] = {Gating::kSilu, Gating::kGeluTanh, Gating::kClampedSwiglu};
+
+TEST(Sigmoid, KeepsItsBoundOverItsWholeRange) {
+  for (int step = -87 * 4096; step <= 100 * 4096; ++step) {
+    const float value = static_cast<float>(step) / 4096;
+    const double truth = 1 / (1 + std::exp(-double{value}));
+    ASSERT_NEAR(Sigmoid(value), truth, 0x1p-21 * truth) << value;
+  }
+  EXPECT_EQ(Sigmoid(-88), 0);
+  EXPECT_EQ(Sigmoid(-INFINITY), 0);
+  EXPECT_EQ(Sigmoid(INFINITY), 1);
+}
+
+TEST(Gated, HasTheKnownValues) {
+  EXPECT_NEAR(reference::Gated({Gating::kSilu}, 1, 2), 2 * 0.7310586, 1e-6);
+  EXPECT_NEAR(reference::Gated({Gating::kGeluTanh}, 1, 2), 2 * 0.8411920, 1e-6);
+  EXPECT_NEAR(reference::Gated({Gating::kGeluTanh}, -2, 1), -0.0454023, 1e-6);
+  EXPECT_NEAR(reference::Gated({Gating::kClampedSwiglu}, 9, -9), 7 * 0.9999933 * -6, 1e-5);
+}
+
+TEST(Gate, AgreesWithFloat64) {
+  Random random(1);
+  for (const Gating function : kGatings) {
+    const GatingOptions options{.function = function, .alpha = 1.5F, .limit = 6};
+    const Gate gate = Gate::Of(options, 1);
+    for (int round = 0; round < 100'000; ++round) {
+      const float g = random.Normal() * random.PowerOfTwo(-20, 40);
+      const float u = random.Normal() * 4;
+      const double truth = reference::Gated(options, g, u);
+      // The exponential magnifies the rounding of its argument, which reaches 87.
+      ASSERT_NEAR(gate(g, u), truth, 0x1p-15 * std::abs(truth) + 1e-30) << g << ", " << u;
+    }
+  }
+}
+
+TEST(Gate, PassesNanOn) {
+  for (const Gating function : kGatings) {
+    const Gate gate = Gate::Of({function}, 1);
+    EXPECT_TRUE(std::isnan(gate(NAN, 1)));
+    EXPECT_TRUE(std::isnan(gate(1, NAN)));
+  }
+}
+
+}  // namespace
+}  // namespace blockgemm::test
