@@ -1,0 +1,16 @@
+add_library(blockgemm_fuzz_targets STATIC samples.cc targets.cc)
+target_link_libraries(blockgemm_fuzz_targets PUBLIC blockgemm_proto blockgemm_server)
+
+blockgemm_add_test(fuzz_targets_test SOURCES targets_test.cc LIBRARIES blockgemm_fuzz_targets)
+
+if(BLOCKGEMM_SANITIZE MATCHES fuzzer)
+  add_custom_target(server_fuzzers)
+  foreach(input Call Upload Region)
+    string(TOLOWER fuzz-${input} fuzzer)
+    add_executable(${fuzzer} fuzzer.cc)
+    target_compile_definitions(${fuzzer} PRIVATE BLOCKGEMM_FUZZ=${input})
+    target_link_libraries(${fuzzer} PRIVATE blockgemm_fuzz_targets)
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(server_fuzzers ${fuzzer})
+  endforeach()
+endif()
