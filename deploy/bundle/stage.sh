@@ -27,7 +27,7 @@ mkdir "$out/lib"
 
 tar -cC "$root" \
   --exclude=__pycache__ --exclude='*.cc' --exclude='*.h' --exclude=CMakeLists.txt \
-  examples pytest.ini tests/{conftest.py,bench,client,models} | tar -xC "$out"
+  examples pytest.ini tests/{conftest.py,bench,client,models,server/store} | tar -xC "$out"
 if [[ -d $build/python ]]; then
   tar -chC "$build" --exclude=__pycache__ python | tar -xC "$out"
 fi

@@ -11,3 +11,6 @@ blockgemm_add_test(server_test
 add_dependencies(server_test blockgemm-server)
 # The tests wait for the server; optimizing them would only lengthen the build.
 target_compile_options(server_test PRIVATE -O0)
+
+add_subdirectory(fuzz)
+add_subdirectory(store)
