@@ -1,19 +1,61 @@
-# The server and the command line. With --build-arg BUILD_IMAGE=ubuntu:24.04, for the CPU only.
-ARG BUILD_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
+# docker build --target cuda|rocm|cpu -t blockgemm:TARGET .
+# The work is done by scripts in deploy/, which also run without Docker; see docs/deploying.md.
+ARG CPU_BASE=ubuntu:24.04
+ARG CUDA_TOOLKIT=nvidia/cuda:13.0.1-devel-ubuntu24.04
+ARG ROCM_BASE=rocm/dev-ubuntu-24.04:7.0
 
-FROM ${BUILD_IMAGE} AS build
+FROM mambaorg/micromamba:2 AS grpc
+USER root
+WORKDIR /source
+COPY deploy/conda.sh deploy/
+COPY deploy/requirements/conda-grpc.txt deploy/requirements/
+RUN deploy/conda.sh grpc
+
+FROM ${CPU_BASE} AS build-cpu
 WORKDIR /source
 COPY deploy/setup.sh deploy/
 RUN deploy/setup.sh
+COPY --from=grpc /source/build-grpc build-grpc
 COPY . .
-RUN make build && deploy/bundle/stage.sh build /bundle blockgemm-server blockgemm
+RUN deploy/image/build.sh cpu /image
 
-# The CUDA runtime is linked in, and `docker run --gpus` brings the driver.
-FROM ubuntu:24.04
-COPY --from=build /bundle/bin /opt/blockgemm/bin
-COPY --from=build /bundle/lib /opt/blockgemm/lib
-ENV PATH=/opt/blockgemm/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute
+FROM ${CUDA_TOOLKIT} AS build-cuda
+WORKDIR /source
+COPY deploy/setup.sh deploy/
+RUN deploy/setup.sh
+COPY --from=grpc /source/build-grpc build-grpc
+COPY . .
+ARG CUDA_ARCHITECTURES="80-real;89-real;90a-real;100-real;120"
+RUN deploy/image/build.sh cuda /image "-DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}"
+
+FROM ${ROCM_BASE} AS build-rocm
+WORKDIR /source
+COPY deploy/setup.sh deploy/
+RUN deploy/setup.sh
+COPY --from=grpc /source/build-grpc build-grpc
+COPY . .
+RUN deploy/image/build.sh rocm /image
+
+# The HIP runtime opens more of ROCm as it runs, so this image keeps all of it.
+FROM ${ROCM_BASE} AS rocm
+COPY --from=build-rocm /image /
+ENV PATH=/opt/blockgemm/bin:$PATH
 USER 65532:65532
 EXPOSE 50051 9750
 ENTRYPOINT ["blockgemm-server"]
-CMD ["--listen", "0.0.0.0:50051", "--metrics-listen", "0.0.0.0:9750"]
+CMD ["--listen=0.0.0.0:50051", "--metrics-listen=0.0.0.0:9750", "--token-file=/etc/blockgemm/tokens"]
+
+FROM ${CPU_BASE} AS runtime
+ENV PATH=/opt/blockgemm/bin:$PATH
+USER 65532:65532
+EXPOSE 50051 9750
+ENTRYPOINT ["blockgemm-server"]
+CMD ["--listen=0.0.0.0:50051", "--metrics-listen=0.0.0.0:9750", "--token-file=/etc/blockgemm/tokens"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /image /
+
+# The default. The CUDA runtime is linked in, and `docker run --gpus` brings the driver.
+FROM runtime AS cuda
+COPY --from=build-cuda /image /
+ENV NVIDIA_DRIVER_CAPABILITIES=compute

@@ -1,9 +1,18 @@
-# Every library comes from the distribution; deploy/setup.sh installs them.
+# Libraries come from the distribution; deploy/setup.sh installs them.
+
+set(BLOCKGEMM_GRPC_PREFIX "" CACHE PATH "A conda environment whose gRPC replaces the distribution's")
+if(BLOCKGEMM_GRPC_PREFIX)
+  list(PREPEND CMAKE_PREFIX_PATH ${BLOCKGEMM_GRPC_PREFIX})
+  # It needs the C++ runtime that came with it, which is newer than the compiler's.
+  link_directories(${BLOCKGEMM_GRPC_PREFIX}/lib)
+  # Only its own package file knows that a recent Protocol Buffers depends on Abseil.
+  set(protobuf_mode CONFIG)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
-find_package(Protobuf REQUIRED)
+find_package(Protobuf ${protobuf_mode} REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(civetweb CONFIG REQUIRED)

@@ -2,7 +2,10 @@
 
 #include <malloc.h>
 
+#include <cstdlib>
+
 #include "absl/synchronization/mutex.h"
+#include "grpcpp/version_info.h"
 
 namespace blockgemm {
 
@@ -15,6 +18,13 @@ inline void TuneProcessForCalls() {
   // Distributions build Abseil with deadlock detection on, and then every mutex, gRPC's too,
   // updates one global graph.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#if GRPC_CPP_VERSION_MINOR >= 83
+  // Its event engine adds thread hops to every message, which can cost more than the call itself.
+  setenv("GRPC_EXPERIMENTS",
+         "-event_engine_client,-event_engine_listener,-event_engine_for_all_other_endpoints,"
+         "-event_engine_callback_cq",
+         /*replace=*/0);
+#endif
 }
 
 }  // namespace blockgemm
