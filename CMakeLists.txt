@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(blockgemm VERSION 0.1.0 LANGUAGES C CXX)
 
 include(cmake/toolchain.cmake)
-include(cmake/sanitizers.cmake OPTIONAL)
+include(cmake/sanitizers.cmake)
 include(cmake/cuda.cmake)
 include(cmake/hip.cmake)
 include(cmake/dependencies.cmake)

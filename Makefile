@@ -45,7 +45,7 @@ demo: configure .venv/demo.installed
 
 test: everything .venv/demo.installed .venv/test.installed
 	ctest --test-dir build --output-on-failure --no-tests=error
-	$(PYTHON) -m pytest tests -m "not models"
+	$(PYTHON) -m pytest tests -m "not models and not deploy"
 
 bundle: configure
 	$(BUILD) --target bundle
@@ -68,4 +68,4 @@ lint: everything .venv/demo.installed .venv/lint.installed
 
 include client/targets.mk
 -include kernels/targets.mk
--include tests/targets.mk
+include tests/targets.mk

@@ -1,0 +1,145 @@
+// Part of every program that is built with ThreadSanitizer. The installed Abseil is not
+// instrumented and waits on bare futexes, so the sanitizer would take each access under one of its
+// locks for a race. These definitions stand in front of the library's, gRPC's uses included, and
+// tell the sanitizer what each call orders.
+#include <dlfcn.h>
+#include <sanitizer/tsan_interface.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+
+extern "C" {
+void AnnotateIgnoreReadsBegin(const char* file, int line);
+void AnnotateIgnoreReadsEnd(const char* file, int line);
+
+// gRPC also orders accesses by atomics of its own, so what it does to its memory cannot be judged.
+const char* __tsan_default_options() { return "halt_on_error=1:ignore_noninstrumented_modules=1"; }
+}
+
+namespace {
+
+// A pointer to a method that is not virtual starts with the address of its code.
+template <typename Method>
+Method InLibrary(Method method) {
+  void* code = nullptr;
+  std::memcpy(&code, &method, sizeof(code));
+  Dl_info symbol = {};
+  if (dladdr(code, &symbol) == 0 || symbol.dli_sname == nullptr) std::abort();
+  code = dlsym(RTLD_NEXT, symbol.dli_sname);
+  std::memcpy(&method, &code, sizeof(code));
+  return method;
+}
+
+// The library evaluates waiters' conditions with the lock held, where the sanitizer thinks it free.
+template <auto kMethod>
+auto Forward(auto* self, const auto&... arguments) {
+  static const auto original = InLibrary(kMethod);
+  AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+  const absl::Cleanup heed_reads = [] { AnnotateIgnoreReadsEnd(__FILE__, __LINE__); };
+  return (self->*original)(arguments...);
+}
+
+// Writers leave their history at an object's first byte and readers at its second, so that two
+// readers are not ordered with one another.
+void* Writers(const void* object) { return const_cast<void*>(object); }
+void* Readers(const void* object) { return static_cast<char*>(Writers(object)) + 1; }
+
+void AcquireFromAll(const void* object) {
+  __tsan_acquire(Writers(object));
+  __tsan_acquire(Readers(object));
+}
+
+template <auto kMethod>
+auto Acquire(const void* object, auto* self, const auto&... arguments) {
+  const absl::Cleanup acquire = [object] { AcquireFromAll(object); };
+  return Forward<kMethod>(self, arguments...);
+}
+
+template <auto kMethod>
+auto Wait(absl::Mutex* mutex, auto* self, const auto&... arguments) {
+  __tsan_release(Writers(mutex));
+  return Acquire<kMethod>(mutex, self, arguments...);
+}
+
+}  // namespace
+
+namespace absl {
+
+void Mutex::Lock() { Acquire<&Mutex::Lock>(this, this); }
+
+bool Mutex::TryLock() {
+  const bool locked = Forward<&Mutex::TryLock>(this);
+  if (locked) AcquireFromAll(this);
+  return locked;
+}
+
+void Mutex::LockWhen(const Condition& condition) {
+  Acquire<&Mutex::LockWhen>(this, this, condition);
+}
+
+bool Mutex::LockWhenWithTimeout(const Condition& condition, Duration timeout) {
+  return Acquire<&Mutex::LockWhenWithTimeout>(this, this, condition, timeout);
+}
+
+bool Mutex::LockWhenWithDeadline(const Condition& condition, Time deadline) {
+  return Acquire<&Mutex::LockWhenWithDeadline>(this, this, condition, deadline);
+}
+
+void Mutex::Unlock() {
+  __tsan_release(Writers(this));
+  Forward<&Mutex::Unlock>(this);
+}
+
+void Mutex::ReaderLock() {
+  Forward<&Mutex::ReaderLock>(this);
+  __tsan_acquire(Writers(this));
+}
+
+void Mutex::ReaderUnlock() {
+  __tsan_release(Readers(this));
+  Forward<&Mutex::ReaderUnlock>(this);
+}
+
+void Mutex::Await(const Condition& condition) { Wait<&Mutex::Await>(this, this, condition); }
+
+bool Mutex::AwaitWithTimeout(const Condition& condition, Duration timeout) {
+  return Wait<&Mutex::AwaitWithTimeout>(this, this, condition, timeout);
+}
+
+bool Mutex::AwaitWithDeadline(const Condition& condition, Time deadline) {
+  return Wait<&Mutex::AwaitWithDeadline>(this, this, condition, deadline);
+}
+
+void CondVar::Wait(Mutex* mutex) { ::Wait<&CondVar::Wait>(mutex, this, mutex); }
+
+bool CondVar::WaitWithTimeout(Mutex* mutex, Duration timeout) {
+  return ::Wait<&CondVar::WaitWithTimeout>(mutex, this, mutex, timeout);
+}
+
+bool CondVar::WaitWithDeadline(Mutex* mutex, Time deadline) {
+  return ::Wait<&CondVar::WaitWithDeadline>(mutex, this, mutex, deadline);
+}
+
+// Whoever finds it notified has loaded this flag, in code that is instrumented or just below.
+void Notification::Notify() {
+  __tsan_release(&notified_yet_);
+  Forward<&Notification::Notify>(this);
+}
+
+void Notification::WaitForNotification() const {
+  Acquire<&Notification::WaitForNotification>(&notified_yet_, this);
+}
+
+bool Notification::WaitForNotificationWithTimeout(Duration timeout) const {
+  return Acquire<&Notification::WaitForNotificationWithTimeout>(&notified_yet_, this, timeout);
+}
+
+bool Notification::WaitForNotificationWithDeadline(Time deadline) const {
+  return Acquire<&Notification::WaitForNotificationWithDeadline>(&notified_yet_, this, deadline);
+}
+
+}  // namespace absl
