@@ -109,6 +109,9 @@ absl::Status Serve(Flags flags, BackendOpener open_backend) {
   }
   BLOCKGEMM_RETURN_IF_ERROR(server->Open());
   stop->ready = true;
+  if (const int64_t count = server->engine().registry().size(); count > 0) {
+    Say(Severity::kInfo, "loaded %d weights", count);
+  }
   for (const std::string& warning : server->warnings()) Log(Severity::kWarning, warning);
   for (const std::string& address : server->addresses()) {
     Say(Severity::kInfo, "listening on %s", address);

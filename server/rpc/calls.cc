@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/wire_format_lite.h"
@@ -171,6 +172,24 @@ CallHandlers::CallHandlers(Engine& engine, Staging& staging, Metrics& metrics,
       unary_calls_(metrics.Calls("unary")),
       stream_calls_(metrics.Calls("stream")) {}
 
+// gRPC tells a request's size only when all of it has come. So those that are still arriving are
+// judged by recent ones, and a flood is refused before it is read.
+absl::Status CallHandlers::Receive(Rpc& rpc, Reader& reader, grpc::ByteBuffer& request) {
+  const int64_t others = arriving_++;
+  const absl::Cleanup arrived = [this] { --arriving_; };
+  const int64_t recent = recent_bytes_.load(std::memory_order_relaxed);
+  const int64_t limit = engine_.in_flight().limit();
+  if (recent > kSmallRequestBytes && others * recent > limit) {
+    return absl::UnavailableError(
+        absl::StrFormat("%d requests of about %d bytes are arriving; max_in_flight_bytes is %d",
+                        others, recent, limit));
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(rpc.ReadRequest(reader, request));
+  const int64_t faded = recent_bytes_.load(std::memory_order_relaxed) / 4 * 3;
+  recent_bytes_.store(std::max<int64_t>(request.Length(), faded), std::memory_order_relaxed);
+  return absl::OkStatus();
+}
+
 absl::Status CallHandlers::Accept(Method method, grpc::ServerContext& context,
                                   grpc::ByteBuffer& request, Accepted& accepted) {
   const Clock::time_point arrival = Clock::now();
@@ -222,9 +241,9 @@ absl::StatusOr<grpc::Slice> CallHandlers::Run(Call& call, v1::GemmStreamResponse
 }
 
 absl::Status CallHandlers::Unary(Method method, Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply) {
-  grpc::ByteBuffer request;
-  BLOCKGEMM_RETURN_IF_ERROR(rpc.ReadRequest(reader, request));
   absl::Status status = [&]() -> absl::Status {
+    grpc::ByteBuffer request;
+    BLOCKGEMM_RETURN_IF_ERROR(Receive(rpc, reader, request));
     Accepted accepted;
     BLOCKGEMM_RETURN_IF_ERROR(Accept(method, rpc.context(), request, accepted));
     request.Clear();

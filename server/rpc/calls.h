@@ -1,6 +1,7 @@
 // Gemm, Ffn and GemmStream. Their messages are raw buffers, so that X is copied once and Y never.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 
@@ -35,6 +36,7 @@ class CallHandlers {
   };
 
   absl::Status Unary(Method method, Rpc& rpc, Reader& reader, grpc::ByteBuffer& reply);
+  absl::Status Receive(Rpc& rpc, Reader& reader, grpc::ByteBuffer& request);
   absl::Status Accept(Method method, grpc::ServerContext& context, grpc::ByteBuffer& request,
                       Accepted& accepted);
   // Fills `response` but for Y's bytes, which it returns.
@@ -45,6 +47,9 @@ class CallHandlers {
   const Options& options_;
   CodeCounter unary_calls_;
   CodeCounter stream_calls_;
+  // Unary requests on their way in, and the largest of late, which fades with each smaller one.
+  std::atomic<int64_t> arriving_ = 0;
+  std::atomic<int64_t> recent_bytes_ = 0;
 };
 
 }  // namespace blockgemm::server

@@ -1,6 +1,5 @@
 #include "server/rpc/front.h"
 
-#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -28,6 +27,9 @@ constexpr std::chrono::milliseconds kLinger(250);
 // default of 2, concurrent unary calls keep doing both.
 constexpr int kMaxPollers = 16;
 
+// Each RPC past max_rpcs takes a thread for the moment that the gate needs to refuse it. Beyond so
+// many at once gRPC does the refusing, but with a code that clients do not retry.
+constexpr int kMaxRefusingThreads = 4096;
 // Beside one message of the largest size, for all that is small.
 constexpr int64_t kSpareReceiveBytes = 64 * kMiB;
 
@@ -54,11 +56,10 @@ void ApplyLimits(const Options& options, int64_t max_in_flight_bytes,
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxPollers);
-  // The gate refuses RPCs past max_rpcs by itself; this caps the threads that do the refusing.
   grpc::ResourceQuota quota;
-  quota.SetMaxThreads(static_cast<int>(2 * options.max_rpcs) + 4 * kMaxPollers);
-  // A request's size is known only once it has arrived, so only gRPC can bound those that have not.
-  quota.Resize(std::max(max_in_flight_bytes, options.max_message_bytes + kSpareReceiveBytes));
+  quota.SetMaxThreads(static_cast<int>(options.max_rpcs) + kMaxRefusingThreads);
+  // The last resort for requests that are still arriving: past this, gRPC resets RPCs at random.
+  quota.Resize(max_in_flight_bytes + options.max_message_bytes + kSpareReceiveBytes);
   builder.SetResourceQuota(quota);
 }
 

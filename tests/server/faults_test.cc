@@ -148,6 +148,23 @@ TEST(Overload, IsRefusedWhileTheDeviceIsStillBusyAndAcceptedCallsStayRight) {
   host.AwaitIdle();
 }
 
+TEST(Overload, AFloodOfLargeRequestsIsRefusedUnread) {
+  const TestServer host({.max_in_flight_bytes = 2 * kMiB});
+  host.UploadOnes("w", 1, 4096);
+  const Constant x(128, 4096, 6);
+  Must(host.client.Gemm(x.On("w")));
+  const RawCaller call(host.server->addresses().front());
+  std::array<grpc::ClientContext, 20> contexts;
+  std::vector<std::unique_ptr<RawCaller::Stream>> silent;
+  for (auto& context : contexts) silent.push_back(call.Open(MethodPath("Gemm"), context));
+  Eventually([&] {
+    return host.Metric(R"(blockgemm_calls_total{code="UNAVAILABLE",transport="unary"})") == 18;
+  });
+  for (auto& context : contexts) context.TryCancel();
+  for (const auto& stream : silent) (void)stream->Finish();
+  Eventually([&] { return host.client.Gemm(x.On("w")).ok(); });
+}
+
 TEST(Cgroup, TheTightestAncestorCountsInEitherVersion) {
   const Scratch root;
   EXPECT_EQ(server::CgroupMemoryLimit(root.path()), std::nullopt);
