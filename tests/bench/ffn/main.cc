@@ -1,4 +1,4 @@
-// blockgemm-bench-ffn: times of a whole layer of experts. tests/bench/README.md has the method.
+// blockgemm-bench-ffn: times of a whole layer of experts. README.md here has the method.
 #include <CLI/CLI.hpp>
 #include <iostream>
 #include <string>

@@ -27,7 +27,7 @@ std::vector<int64_t> SortedRoutes(const FfnCall& call) {
   std::vector<int64_t> routes(call.m * TokenRoutes(call));
   std::iota(routes.begin(), routes.end(), 0);
   std::erase_if(routes, [&](int64_t route) { return ExpertOf(call, route) == -1; });
-  std::ranges::stable_sort(routes, {}, [&](int64_t route) { return ExpertOf(call, route); });
+  std::ranges::sort(routes, {}, [&](int64_t route) { return ExpertOf(call, route); });
   return routes;
 }
 
