@@ -251,11 +251,16 @@ void AddServer(CLI::App& app, ServerFlags& flags) {
   app.add_option("--token-file", flags.token_path,
                  "Holds the token; by default $BLOCKGEMM_TOKEN does");
   app.add_flag("--tls", flags.use_tls, "Use TLS; each flag below implies it");
-  TlsOptions& tls = flags.tls;
-  app.add_option("--tls-ca", tls.ca_file, "The server's CA, in place of the system's");
-  app.add_option("--tls-cert", tls.cert_file, "A client certificate");
-  app.add_option("--tls-key", tls.key_file, "Its key");
-  app.add_option("--tls-server-name", tls.server_name, "The name in the server's certificate");
+  // Even with an empty value, as from an unset variable, which must not mean clear text.
+  const auto add = [&](const char* flag, std::string& target, const char* help) {
+    app.add_option(flag, target, help)->each([&flags](const std::string&) {
+      flags.use_tls = true;
+    });
+  };
+  add("--tls-ca", flags.tls.ca_file, "The server's CA, in place of the system's");
+  add("--tls-cert", flags.tls.cert_file, "A client certificate");
+  add("--tls-key", flags.tls.key_file, "Its key");
+  add("--tls-server-name", flags.tls.server_name, "The name in the server's certificate");
 }
 
 int Main(int argc, char** argv) {

@@ -29,9 +29,7 @@ absl::Status ServerFlags::ReadToken() {
 
 absl::StatusOr<Client> ServerFlags::Connect(bool shm) const {
   ClientOptions options = {.shm = shm, .token = token};
-  if (use_tls || !(tls.ca_file + tls.cert_file + tls.key_file + tls.server_name).empty()) {
-    options.tls = tls;
-  }
+  if (use_tls) options.tls = tls;
   return Client::Connect(address, options);
 }
 

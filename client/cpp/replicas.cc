@@ -99,7 +99,7 @@ Replicas::Members Replicas::NextOrder() {
     // No call waits for DNS, and if that fails the known replicas go on serving.
     refresh_ = std::async(std::launch::async, [this] { Resolve().IgnoreError(); });
   }
-  const auto resting = std::stable_partition(order.begin(), order.end(), [now](const auto& each) {
+  const auto resting = std::partition(order.begin(), order.end(), [now](const auto& each) {
     return each->resting_until.load() <= now;
   });
   const auto rotated = resting == order.begin() ? order.end() : resting;
