@@ -36,9 +36,9 @@ class LocalServer:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
         try:
-            self._await(r"\b(ready)$")
-            self.address = self._await(r"listening on (\S+)")
-            metrics_address = self._await(r"metrics on (\S+)")
+            self._await(r'\b(ready)(?:$|")')
+            self.address = self._await(r'listening on ([^\s"]+)')
+            metrics_address = self._await(r'metrics on ([^\s"]+)')
             self.metrics_url = f"http://{metrics_address}/metrics"
         except BaseException:
             self.close()
