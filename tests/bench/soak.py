@@ -55,13 +55,25 @@ class Memory(NamedTuple):
     def peak(cls, samples: list["Memory"]) -> "Memory":
         return cls(*map(max, zip(*samples, strict=True)))
 
-    def cells(self) -> list[str]:
-        return [f"{size / MB:.1f}" for size in self]
-
 
 def require(condition: bool, failure: str) -> None:
     if not condition:
         raise SystemExit(f"FAILED: {failure}")
+
+
+def report(thirds: list[list[Memory]]) -> list[Memory]:
+    """Prints and returns the peak of each third of a run."""
+    require(all(thirds), "the run was too short to sample")
+    peaks = [Memory.peak(third) for third in thirds]
+    heading("The server's peak, MB", "Host", "Device", "In flight")
+    for label, peak in zip(("First", "Second", "Last"), peaks, strict=True):
+        row(f"{label} third", *(f"{size / MB:.1f}" for size in peak))
+    return peaks
+
+
+def require_flat(before: Memory, after: Memory) -> None:
+    require(after.host - before.host < FLAT_BYTES, "host memory grew")
+    require(after.device - before.device < FLAT_BYTES, "device memory grew")
 
 
 @contextlib.contextmanager
@@ -129,15 +141,10 @@ def soak(server: LocalServer, calls: int, processes: int, seconds: float) -> Non
     for transport in ("shm", "unary", "stream"):
         outcomes = ("gemm", "ffn", "wrong", "cancelled")
         row(transport, *(f"{tally[f'{transport} {each}']:,}" for each in outcomes))
-    require(all(thirds), "the run was too short to sample")
-    peaks = [Memory.peak(third) for third in thirds]
-    heading("The server's peak, MB", "Host", "Device", "In flight")
-    for label, peak in zip(("First", "Second", "Last"), peaks, strict=True):
-        row(f"{label} third", *peak.cells())
+    peaks = report(thirds)
 
     require(not any(key.endswith("wrong") for key in tally), "wrong answers")
-    require(peaks[2].host - peaks[0].host < FLAT_BYTES, "host memory grew")
-    require(peaks[2].device - peaks[0].device < FLAT_BYTES, "device memory grew")
+    require_flat(peaks[0], peaks[2])
     await_idle(server)
     require(shared.answered.value >= calls, f"--seconds passed before {calls:,} answers")
 
@@ -147,30 +154,25 @@ def overload(server: LocalServer, processes: int, seconds: float) -> None:
     with blockgemm.Client(server.address) as client:
         probes: list[Probe] = soak_callers.prepare_large(client)
     threads = -(-OVERLOAD * MAX_RPCS // processes)
-    idle = Memory.of(server)
-    halves: list[list[Memory]] = [[], []]
+    thirds: list[list[Memory]] = [[], [], []]
     jobs = [(server.address, probes, threads)] * processes
     with callers(soak_callers.relentless, jobs) as (futures, shared):
         while shared.answered.value == 0 and running(futures):
             pass
-        for half in halves:
-            end = time.monotonic() + seconds / 2
-            while not half or (time.monotonic() < end and running(futures)):
-                half.append(Memory.of(server))
+        for third in thirds:
+            end = time.monotonic() + seconds / 3
+            while not third or (time.monotonic() < end and running(futures)):
+                third.append(Memory.of(server))
     tally = total(futures)
 
     print(f"\nOverload: {threads * processes} callers of a server that admits {MAX_RPCS}.")
     print(f"Right: {tally['gemm']:,}. Wrong: {tally['wrong']}. Refused: {tally['refused']:,}.")
-    first, second = map(Memory.peak, halves)
-    heading("The server's peak, MB", "Host", "Device", "In flight")
-    for label, peak in (("Idle", idle), ("First half", first), ("Second half", second)):
-        row(label, *peak.cells())
+    peaks = report(thirds)
 
     require(tally["wrong"] == 0, "wrong answers")
     require(tally["gemm"] > 0 and tally["refused"] > 0, "calls must be both accepted and refused")
-    require(max(first.in_flight, second.in_flight) <= MAX_IN_FLIGHT_BYTES, "past the limit")
-    require(second.host - first.host < FLAT_BYTES, "host memory grew")
-    require(second.device - first.device < FLAT_BYTES, "device memory grew")
+    require(Memory.peak(peaks).in_flight <= MAX_IN_FLIGHT_BYTES, "bytes in flight passed the limit")
+    require_flat(peaks[1], peaks[2])  # In the first third, callers and threads are still starting.
     await_idle(server)
 
 
@@ -183,7 +185,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=600, help="the most that the soak may take"
     )
-    parser.add_argument("--overload-seconds", type=float, default=8)
+    parser.add_argument("--overload-seconds", type=float, default=9)
     flags = parser.parse_args()
 
     def start(*limits: object) -> LocalServer:
