@@ -21,11 +21,6 @@ absl::Status Rpc::Require(Role role) const {
   return absl::PermissionDeniedError("a compute token may not change weights or tactics");
 }
 
-absl::Status Rpc::NoRequest() const {
-  return context_.IsCancelled() ? absl::CancelledError()
-                                : absl::InvalidArgumentError("the RPC brought no request");
-}
-
 // Wraps gRPC's own handler, which sends the last reply after ours has returned and may stall there.
 template <typename Handler>
 class Gate::Method final : public internal::MethodHandler {

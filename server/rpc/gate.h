@@ -48,7 +48,8 @@ class Rpc {
   }
   // The one message of a method that takes one.
   absl::Status ReadRequest(auto& stream, grpc::ByteBuffer& request) {
-    return Read(stream, request) ? absl::OkStatus() : NoRequest();
+    if (Read(stream, request)) return absl::OkStatus();
+    return absl::CancelledError("the RPC ended without a whole request");
   }
   bool stalled() const { return stalled_; }
 
@@ -62,7 +63,6 @@ class Rpc {
     waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
     return done;
   }
-  absl::Status NoRequest() const;
 
   grpc::ServerContext& context_;
   Role role_ = Role::kCompute;
