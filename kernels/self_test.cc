@@ -22,8 +22,8 @@
 namespace blockgemm {
 namespace {
 
-// More than one block each way, and a multiple of none.
-constexpr int64_t kN = 70;
+// More than one block each way and a multiple of none, but whole vectors, which every kernel takes.
+constexpr int64_t kN = 76;
 constexpr int64_t kK = 296;
 
 // Kernels finish a 16-bit Y and a general one by different code.

@@ -42,9 +42,29 @@ BLOCKGEMM_DEVICE void GrowRegisters() {
 // Clusters. Their barrier counts every thread that has not exited.
 
 // Orders no memory: that would cost a fence over the whole GPU.
+BLOCKGEMM_DEVICE void ArriveAtCluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+BLOCKGEMM_DEVICE void WaitForCluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 BLOCKGEMM_DEVICE void SyncCluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
+  ArriveAtCluster();
+  WaitForCluster();
+}
+
+BLOCKGEMM_DEVICE int ClusterIndex() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+BLOCKGEMM_DEVICE int RankInCluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
 }
 
 BLOCKGEMM_DEVICE uint32_t InBlock(uint32_t address, int rank) {
@@ -108,13 +128,11 @@ BLOCKGEMM_DEVICE void BulkCopy(uint32_t to, const void* from, int bytes, uint32_
       : "memory");
 }
 
-// For bytes that nobody will read again: L2 lets them go first.
 BLOCKGEMM_DEVICE void BulkCopyOnce(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
       : "memory");
 }
 
@@ -133,6 +151,50 @@ BLOCKGEMM_DEVICE void StartCopy(float* shared, const float* from) {
 }
 
 BLOCKGEMM_DEVICE void WaitForOwnCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Loads.
+
+BLOCKGEMM_DEVICE uint4 LoadOnce(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address), "l"(kEvictFirst));
+  return value;
+}
+
+// Else zeros. It keeps its place among the other loads.
+BLOCKGEMM_DEVICE uint4 LoadIf(bool condition, const uint4* address) {
+  uint4 value = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(address), "r"(int{condition}));
+  return value;
+}
+
+// Lane 8m + r names 16 bytes, row r of matrix m. Lane 4g + t gets word t of row g of each matrix.
+BLOCKGEMM_DEVICE uint4 LoadMatrices(uint32_t row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
+// Pairs of bf16.
+
+BLOCKGEMM_DEVICE uint32_t FmaBf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// To within a positive `limit` of zero.
+BLOCKGEMM_DEVICE uint32_t ClampBf16x2(uint32_t pair, uint32_t limit) {
+  uint32_t clamped;
+  asm("min.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(clamped) : "r"(pair), "r"(limit));
+  return clamped;
+}
 
 // wgmma.
 
@@ -162,6 +224,10 @@ BLOCKGEMM_DEVICE void Pin(float (&registers)[kCount]) {
 
 BLOCKGEMM_DEVICE void Pin(float& value) { asm volatile("" : "+f"(value)); }
 BLOCKGEMM_DEVICE void Pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
+BLOCKGEMM_DEVICE void Pin(uint4& words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+}
 
 // clang-format off
 #define BLOCKGEMM_NAMES_4 "%0,%1,%2,%3"

@@ -10,11 +10,17 @@
 // the result is promoted: added to float32 sums by ordinary instructions, with any float32 block
 // scales.
 //
+// With float32 block scales, a lane applies one of X's for each of its tokens after every 128 k,
+// and with wide tiles shared memory cannot deliver so many. Swapped tiles take X as A and the
+// weights as B, which leaves a lane two tokens.
+//
 // K can be split over a block's warpgroups and over a cluster's blocks, part p taking every
 // parts-th tile. The parts then meet in shared memory and are added in order. Without a split the
 // block is persistent, and the next tile's loads overlap this one's stores.
 #pragma once
 
+#include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/cuda/wgmma_loop.cuh"
@@ -28,14 +34,16 @@ namespace blockgemm::gpu {
 template <typename Config>
 class Consumer {
   static constexpr int kDepth = Config::kTile.depth;
-  static constexpr int kTokens = Config::kTile.tokens;
+  static constexpr bool kSwapped = Config::kTile.swapped;
+  static constexpr int kTokens = Config::kTile.own_tokens();
+  static constexpr int kRows = Config::kTile.own_rows();
   static constexpr int kOctets = kTokens / 8;
 
   // Copied in while the tile is multiplied, so that finish waits for no load.
   struct Factors {
     float row_multipliers[kTokens];
-    float column_multipliers[kBlockRows];
-    float bias[kBlockRows];
+    float column_multipliers[kRows];
+    float bias[kRows];
   };
   static_assert(sizeof(Factors) == Config::kShared.factor_bytes);
 
@@ -45,6 +53,7 @@ class Consumer {
 
   BLOCKGEMM_DEVICE void Run() {
     int turn = 0;
+    if (params_.k_split > 1 && SumsLieApart()) ArriveAtCluster();
     ForEachOutputTile(params_, [&](const OutputTile& tile) {
       // Two buffers, as a fast warp may start the next tile while a slow one still finishes.
       Factors& factors =
@@ -53,7 +62,9 @@ class Consumer {
       RequestFactors(tile, factors);
       loop_.Run(params_.prepare.k_tiles - Part(), Parts());
       WaitForOwnCopies();
-      if (kDepth == 1 && params_.persistent) {
+      if constexpr (kSwapped) {
+        FinishSwapped(tile, factors);
+      } else if (kDepth == 1 && params_.persistent) {
         Finish(tile, factors);
       } else {
         FinishParts(tile, factors);
@@ -66,30 +77,40 @@ class Consumer {
  private:
   BLOCKGEMM_DEVICE static uint32_t Thread() { return threadIdx.x % kWarpgroup; }
   BLOCKGEMM_DEVICE int Part() const { return SplitRank(params_) * kDepth + warpgroup_ % kDepth; }
-  BLOCKGEMM_DEVICE int Parts() const { return kDepth << params_.k_split_log2; }
+  BLOCKGEMM_DEVICE int Parts() const { return kDepth * params_.k_split; }
+  BLOCKGEMM_DEVICE bool SumsLieApart() const {
+    return params_.partial_sums != Config::kShared.first_stage;
+  }
+
+  BLOCKGEMM_DEVICE int FirstToken() const { return kSwapped ? warpgroup_ * kTokens : 0; }
 
   BLOCKGEMM_DEVICE int FirstColumn(const OutputTile& tile) const {
-    return (tile.row_tile * Config::kTile.row_groups + warpgroup_ / kDepth) * kBlockRows;
+    return (tile.row_tile * Config::kTile.row_groups + (kSwapped ? 0 : warpgroup_ / kDepth)) *
+           kBlockRows;
   }
 
   BLOCKGEMM_DEVICE void RequestFactors(const OutputTile& tile, Factors& factors) const {
     const FinishParams& finish = params_.finish;
-    const int index = Thread() % kBlockRows;
-    const int64_t column =
-        int64_t{tile.tokens.matrix} * finish.n + min(FirstColumn(tile) + index, finish.n - 1);
-    if (Thread() < kBlockRows) {
-      StartCopy(factors.column_multipliers + index, finish.column_multipliers + column);
-    } else if (finish.bias != nullptr) {
-      StartCopy(factors.bias + index, finish.bias + column);
-    } else {
-      factors.bias[index] = 0.0F;
+#pragma unroll
+    for (int first = 0; first < kRows; first += kBlockRows) {
+      const int index = first + Thread() % kBlockRows;
+      const int64_t column =
+          int64_t{tile.tokens.matrix} * finish.n + min(FirstColumn(tile) + index, finish.n - 1);
+      if (Thread() < kBlockRows) {
+        StartCopy(factors.column_multipliers + index, finish.column_multipliers + column);
+      } else if (finish.bias != nullptr) {
+        StartCopy(factors.bias + index, finish.bias + column);
+      } else {
+        factors.bias[index] = 0.0F;
+      }
     }
-    const float* multipliers = params_.prepare.operands.multipliers + tile.tokens.first_row;
+    const float* multipliers =
+        params_.prepare.operands.multipliers + tile.tokens.first_row + FirstToken();
     WaitForPreviousKernel();
 #pragma unroll
     for (int first = 0; first < kTokens; first += kWarpgroup) {
       const int token = first + Thread();
-      if (token < tile.tokens.tokens)
+      if (token < min(tile.tokens.tokens - FirstToken(), kTokens))
         StartCopy(factors.row_multipliers + token, multipliers + token);
     }
   }
@@ -120,44 +141,127 @@ class Consumer {
     });
   }
 
+  // A lane has two tokens, and of every 16 rows four adjacent ones, which it stores at once.
+  BLOCKGEMM_DEVICE void FinishSwapped(const OutputTile& tile, const Factors& factors) const {
+    const FinishParams& finish = params_.finish;
+    const int token = Thread() / kLanes * kWarpRows + Lane() / 4;
+    const int first_column = FirstColumn(tile) + Lane() % 4 * 4;
+    SyncThreads(kWarpgroupBarrier + warpgroup_, kWarpgroup);
+    const float row_multipliers[] = {factors.row_multipliers[token],
+                                     factors.row_multipliers[token + 8]};
+    WithOutputCase<false>(finish, [&]<OutputCase kCase>(Output<kCase>) {
+      using Four = std::conditional_t<kCase == OutputCase::kF32, float4, uint2>;
+      Four* const first =
+          static_cast<Four*>(finish.y) +
+          (int64_t{tile.tokens.first_row + FirstToken() + token} * finish.n + first_column) / 4;
+#pragma unroll
+      for (int strip = 0; strip < kRows / kWarpRows; ++strip) {
+        const int four = strip * 4 + Lane() % 4;
+        const float4 multipliers =
+            reinterpret_cast<const float4*>(factors.column_multipliers)[four];
+        const float4 bias = reinterpret_cast<const float4*>(factors.bias)[four];
+        const float4 even = loop_.Quad(strip * 2);
+        const float4 odd = loop_.Quad(strip * 2 + 1);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto scaled = [&](float upper, float lower, float multiplier, float own_bias) {
+            return Scaled(half == 0 ? upper : lower, row_multipliers[half],
+                          multiplier * finish.alpha, own_bias);
+          };
+          const float4 y = {scaled(even.x, even.z, multipliers.x, bias.x),
+                            scaled(odd.x, odd.z, multipliers.y, bias.y),
+                            scaled(even.y, even.w, multipliers.z, bias.z),
+                            scaled(odd.y, odd.w, multipliers.w, bias.w)};
+          Four stored;
+          if constexpr (kCase == OutputCase::kF32) {
+            stored = y;
+          } else {
+            stored = {PackOutputs<kCase>(y.x, y.y), PackOutputs<kCase>(y.z, y.w)};
+          }
+          if (FirstToken() + token + half * 8 < tile.tokens.tokens &&
+              first_column + strip * kWarpRows < finish.n) {
+            (first + half * 2 * finish.n)[strip * 4] = stored;
+          }
+        }
+      }
+    });
+  }
+
   // The cluster's blocks, and then a block's parts, take the octets in turn. Every part sends its
-  // sums to the block that owns them, where they take the place of the stages.
+  // sums to the block that owns them.
   BLOCKGEMM_DEVICE void FinishParts(const OutputTile& tile, const Factors& factors) const {
-    constexpr int kThreads = Config::kConsumers * kWarpgroup;
-    const int split_log2 = params_.k_split_log2;
-    const int split = 1 << split_log2;
+    const int split = params_.k_split;
+    const int rank = SplitRank(params_);
     const int octets = CeilDiv<uint32_t>(tile.tokens.tokens, 8);
-    const int own_octets = (octets - SplitRank(params_) + split - 1) >> split_log2;
     // [own octet][row group][part][thread]
-    const int octet_stride = Config::kTile.row_groups * Parts() * kWarpgroup;
-    float4* const first = reinterpret_cast<float4*>(shared_ + Config::kShared.first_stage) +
+    const int octet_stride = Config::kConsumers * split * kWarpgroup;
+    float4* const first = reinterpret_cast<float4*>(shared_ + params_.partial_sums) +
                           warpgroup_ / kDepth * Parts() * kWarpgroup + Thread();
-    float4* const place = first + Part() * kWarpgroup;
+    const int own_octets = Exchange(first + Part() * kWarpgroup, octet_stride, octets);
+
+    // Several octets at a time, so that their loads overlap.
+    constexpr int kBatch = std::min(CeilDiv(kOctets, kDepth), 4);
+    Finishing<true>(tile, factors, [&](auto finish) {
+#pragma unroll 1
+      for (int own = warpgroup_ % kDepth; own < own_octets; own += kBatch * kDepth) {
+        float4 sums[kBatch] = {};
+#pragma unroll 1
+        for (int block = 0; block < split; ++block) {
+#pragma unroll
+          for (int i = 0; i < kBatch * kDepth; ++i) {
+            const int octet = min(own + i / kDepth * kDepth, own_octets - 1);
+            sums[i / kDepth] =
+                Add(sums[i / kDepth],
+                    first[octet * octet_stride + (block * kDepth + i % kDepth) * kWarpgroup]);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (own + i * kDepth < own_octets) finish((own + i * kDepth) * split + rank, sums[i]);
+        }
+      }
+    });
+  }
+
+  // Returns the number of octets that this block owns, once all their parts have arrived. Sums that
+  // take the place of the stages must wait until nobody reads those.
+  BLOCKGEMM_DEVICE int Exchange(float4* place, int octet_stride, int octets) const {
+    constexpr int kThreads = Config::kConsumers * kWarpgroup;
+    const int split = params_.k_split;
     if (split == 1) {
-      SyncThreads(kConsumerBarrier, kThreads);
+      if (!SumsLieApart()) SyncThreads(kConsumerBarrier, kThreads);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) place[octet * kThreads] = loop_.Quad(octet);
       SyncThreads(kConsumerBarrier, kThreads);
-    } else {
-      const uint32_t landed = SharedAddress(shared_) + WgmmaShared::kSumsBarrier;
-      if (threadIdx.x == 0) ArriveAndExpect(landed, own_octets * octet_stride * sizeof(float4));
-      SyncThreads(kConsumerBarrier, kThreads);  // For the factors.
-      SyncCluster();
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const int owner = octet & (split - 1);
-        const uint32_t to = SharedAddress(place + (octet >> split_log2) * octet_stride);
-        if (octet < octets) Send(InBlock(to, owner), loop_.Quad(octet), InBlock(landed, owner));
-      }
-      WaitForPhase(landed, 0);
+      return octets;
     }
-    Finishing<true>(tile, factors, [&](auto finish) {
-#pragma unroll 2
-      for (int own = warpgroup_ % kDepth; own < own_octets; own += kDepth) {
-        finish((own << split_log2) + SplitRank(params_),
-               SumParts(first + own * octet_stride, kWarpgroup, Parts()));
+    if (!SumsLieApart()) {
+      SyncThreads(kConsumerBarrier, kThreads);
+      ArriveAtCluster();
+    }
+    WaitForCluster();
+    const uint32_t landed = SharedAddress(shared_) + WgmmaShared::kSumsBarrier;
+    int owner = 0;
+    int own_octets = 0;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      if (octet >= octets) break;
+      // The network between blocks is slow even from a block to itself.
+      if (owner == RankInCluster()) {
+        *place = loop_.Quad(octet);
+        ++own_octets;
+      } else {
+        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet), InBlock(landed, owner));
       }
-    });
+      if (++owner == split) {
+        owner = 0;
+        place += octet_stride;
+      }
+    }
+    if (threadIdx.x == 0) ArriveAndExpect(landed, own_octets * (split - 1) * kThreads * 16);
+    SyncThreads(kConsumerBarrier, kThreads);
+    WaitForPhase(landed, 0);
+    return own_octets;
   }
 
   const MultiplyParams& params_;

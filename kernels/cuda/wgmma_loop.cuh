@@ -15,10 +15,11 @@ template <typename Config>
 class MainLoop {
   static constexpr Unit kUnit = Config::kUnit;
   static constexpr int kDepth = Config::kTile.depth;
-  static constexpr int kTokens = Config::kTile.tokens;
+  static constexpr bool kSwapped = Config::kTile.swapped;
+  static constexpr int kWidth = Config::kTile.width();
   static constexpr int kChunks = Config::kTile.chunks;
-  static constexpr int kChunkTokens = kTokens / kChunks;
-  static constexpr int kChunkSums = kChunkTokens / 2;
+  static constexpr int kChunkWidth = kWidth / kChunks;
+  static constexpr int kChunkSums = kChunkWidth / 2;
   static constexpr int kSteps = 4 * SizeOf(kUnit);  // Instructions along a tile of K.
   using Weights = Fragment<Config::kPacking>;
   using WeightDecoder = Decoder<Config::kPacking>;
@@ -26,15 +27,15 @@ class MainLoop {
   static constexpr bool kNeedsDecoding =
       kUnit == Unit::kBf16 || Config::kPacking == Packing::kMxfp4;
   static constexpr bool kTakesTurns = Config::kConsumers == 2 && kDepth == 1;
+  static constexpr bool kScalesByColumn = Weights::kFloatScale && !kSwapped;
   // As many of X's block scales as there are registers to fetch ahead.
   static constexpr bool kFewRegisters =
-      kTokens > 192 || kUnit == Unit::kBf16 || Config::kConsumers > 2;
-  static constexpr int kEarlyScales =
-      Weights::kFloatScale ? kChunkSums / (kFewRegisters ? 4 : 2) : 0;
+      kWidth > 192 || kUnit == Unit::kBf16 || Config::kConsumers > 2;
+  static constexpr int kEarlyScales = kScalesByColumn ? kChunkSums / (kFewRegisters ? 4 : 2) : 0;
 
   struct Decoded {
     uint32_t a[kSteps * 4];
-    float scale;
+    float2 scales;  // Of the lane's two rows of A.
   };
 
  public:
@@ -42,11 +43,13 @@ class MainLoop {
       : params_(params),
         ring_(shared, params.stages),
         warpgroup_(warpgroup),
-        x_(OperandDescriptor(SharedAddress(ring_.stage()) +
-                             warpgroup % kDepth * Config::kShared.x_tile_bytes)),
+        b_(OperandDescriptor(SharedAddress(ring_.stage()) +
+                             (kSwapped ? Config::kShared.blocks
+                                       : warpgroup % kDepth * Config::kShared.x_tile_bytes))),
         tells_partner_(params.paired && Lane() == 0),
         partner_empty_(InBlock(ring_.empty(), params.paired ? PairRank() ^ 1 : 0)) {
     // Pinned, or the compiler would save registers by working these out again in every stage.
+    if constexpr (Weights::kSwizzled) place_.codes = MatrixRowOffset();
     Pin(place_.codes);
     if constexpr (Weights::kRowScales > 0) Pin(place_.scales);
     Pin(partner_empty_);
@@ -71,13 +74,13 @@ class MainLoop {
 #pragma unroll 1
       for (; left > 0; left -= stride) {
         ring_.WaitUntilFull();
-        Decode(Read(ring_), decoded);
+        Fetch(ring_, decoded);
         MultiplyStage(
             decoded, [](int) {}, [] {});
       }
     } else {
       ring_.WaitUntilFull();
-      Decode(Read(ring_), decoded);
+      Fetch(ring_, decoded);
       RunAhead(left, stride, decoded);
     }
   }
@@ -97,10 +100,10 @@ class MainLoop {
       MultiplyStage(
           decoded,
           [&](int chunk) {
-            if ((chunk == kChunks - 1 || Weights::kFloatScale) && left > 0) next.WaitUntilFull();
+            if ((chunk == kChunks - 1 || kScalesByColumn) && left > 0) next.WaitUntilFull();
           },
           [&] {
-            if (left > 0) Decode(Read(next), decoded);
+            if (left > 0) Fetch(next, decoded);
           });
     } while (left > 0);
   }
@@ -119,7 +122,7 @@ class MainLoop {
             // This branch also keeps the assembler from moving the wait in front of the decoding.
             if (left <= 0) return;
             if (chunk == 0) next.WaitUntilFull();
-            Decode(Read(next), following, chunk, kShares);
+            Fetch(next, following, chunk, kShares);
           },
           [] {});
       return left > 0;
@@ -129,16 +132,44 @@ class MainLoop {
     }
   }
 
+  // The row that this lane names when its warp loads the first step of A from swizzled rows.
+  BLOCKGEMM_DEVICE static uint32_t MatrixRowOffset() {
+    const uint32_t lane = Lane();
+    return (threadIdx.x / kLanes % 4 * kWarpRows + lane % 16) * kTileK +
+           (lane / 16 ^ lane % 8) * 16;
+  }
+
+  // Swapped, this is 64 tokens of X, which lie like a block of weights.
   BLOCKGEMM_DEVICE Weights Read(const Ring<Config>& ring) const {
+    const uint8_t* block = ring.stage() + (kSwapped ? 0 : Config::kShared.blocks) +
+                           warpgroup_ * Config::kShared.block_bytes;
     Weights weights;
-    weights.Read(ring.stage() + Config::kShared.blocks + warpgroup_ * Config::kBlockBytes, place_,
-                 [](const uint8_t* address) { return *reinterpret_cast<const uint4*>(address); });
+    if constexpr (Weights::kSwizzled) {
+#pragma unroll
+      for (int unit = 0; unit < 8; unit += 2) {
+        const uint4 words = LoadMatrices(SharedAddress(block) + (place_.codes ^ unit * 16));
+        weights.words[unit] = words.x;
+        weights.words[unit + 8] = words.y;
+        weights.words[unit + 1] = words.z;
+        weights.words[unit + 9] = words.w;
+      }
+      if constexpr (!kSwapped) weights.ReadScales(block, place_);
+    } else {
+      weights.Read(block, place_,
+                   [](const uint8_t* address) { return *reinterpret_cast<const uint4*>(address); });
+    }
     return weights;
   }
 
+  BLOCKGEMM_DEVICE const float* XScales(const Ring<Config>& ring) const {
+    return reinterpret_cast<const float*>(ring.stage() + Config::kShared.x_scales +
+                                          warpgroup_ % kDepth * Config::kShared.x_scale_bytes);
+  }
+
   // With two shares, a share is one of the lane's two rows.
-  BLOCKGEMM_DEVICE void Decode(const Weights& weights, Decoded& decoded, int share = 0,
-                               int shares = 1) const {
+  BLOCKGEMM_DEVICE void Fetch(const Ring<Config>& ring, Decoded& decoded, int share = 0,
+                              int shares = 1) const {
+    const Weights weights = Read(ring);
     const WeightDecoder decoder{params_.element};
 #pragma unroll
     for (int index = 0; index < kSteps * 4; ++index) {
@@ -152,7 +183,12 @@ class MainLoop {
       }
       Pin(decoded.a[index]);
     }
-    if constexpr (Weights::kFloatScale) decoded.scale = weights.FloatScale();
+    if constexpr (kSwapped) {
+      const float* own = XScales(ring) + threadIdx.x / kLanes * kWarpRows + Lane() / 4;
+      decoded.scales = {own[0], own[8]};
+    } else if constexpr (Weights::kFloatScale) {
+      decoded.scales = {weights.FloatScale(), weights.FloatScale()};
+    }
   }
 
   // Two warpgroups issue in turn. Left alone they interleave, finish together, and idle together.
@@ -163,33 +199,30 @@ class MainLoop {
     if constexpr (kTakesTurns) SignalThreads(kTurnBarrier + 1 - warpgroup_, 2 * kWarpgroup);
   }
 
-  // Every lane arrives for its own loads, the one form that racecheck can follow. In a pair the
-  // other
-  // block's producer writes X here too, which only the warp's wgmmas have read.
+  // Every lane arrives for its own loads, the one form that racecheck can follow. In a pair, the
+  // other block's producer writes X here too.
   BLOCKGEMM_DEVICE void Release() const {
     Arrive(ring_.empty());
     ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
   }
 
-  // Starts the instructions of one chunk of tokens.
+  // Starts the instructions of one chunk.
   template <bool kAdds>
   BLOCKGEMM_DEVICE void Issue(const Decoded& decoded, int chunk, float (&sums)[kChunkSums]) const {
-    const uint32_t x =
-        x_ + ring_.index() * (Config::kShared.stage_bytes / 16) + chunk * kChunkTokens * 128 / 16;
-    Wgmma<kUnit, kAdds>(sums, decoded.a, x);
+    const uint32_t b =
+        b_ + ring_.index() * (Config::kShared.stage_bytes / 16) + chunk * kChunkWidth * 128 / 16;
+    Wgmma<kUnit, kAdds>(sums, decoded.a, b);
 #pragma unroll
     for (int step = 1; step < kSteps; ++step) {
       Wgmma<kUnit, true>(sums, decoded.a + step * 4,
-                         x + (step / 4 * kTokens * 128 + step % 4 * 32) / 16);
+                         b + (step / 4 * kWidth * 128 + step % 4 * 32) / 16);
     }
   }
 
   // The product of both block scales, for this lane's two tokens of an octet.
   BLOCKGEMM_DEVICE float2 Scales(int chunk, int octet, float weight_scale) const {
-    const auto* scales =
-        reinterpret_cast<const float2*>(ring_.stage() + Config::kShared.x_scales +
-                                        warpgroup_ % kDepth * Config::kShared.x_scale_bytes);
-    const float2 x = (scales + Lane() % 4)[chunk * kChunkSums + octet * 4];
+    const float2 x = (reinterpret_cast<const float2*>(XScales(ring_)) +
+                      Lane() % 4)[chunk * kChunkSums + octet * 4];
     return {x.x * weight_scale, x.y * weight_scale};
   }
 
@@ -198,7 +231,7 @@ class MainLoop {
   template <typename Meanwhile, typename Afterwards>
   BLOCKGEMM_DEVICE void MultiplyStage(Decoded& decoded, Meanwhile meanwhile,
                                       Afterwards afterwards) requires kPromotes {
-    const float weight_scale = decoded.scale;
+    const float2 a_scales = decoded.scales;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const bool last = chunk == kChunks - 1;
@@ -211,28 +244,38 @@ class MainLoop {
       float2 early[kEarlyScales / 2 + 1];
 #pragma unroll
       for (int octet = 0; octet < kEarlyScales / 2; ++octet) {
-        early[octet] = Scales(chunk, octet, weight_scale);
+        early[octet] = Scales(chunk, octet, a_scales.x);
         Pin(early[octet].x);
         Pin(early[octet].y);
+      }
+      float by_row[2];
+      if constexpr (kSwapped) {
+        const float weight_scale = reinterpret_cast<const float*>(
+            ring_.stage() + Config::kShared.weight_scales)[chunk * 4];
+        by_row[0] = a_scales.x * weight_scale;
+        by_row[1] = a_scales.y * weight_scale;
+        Pin(by_row);
       }
       meanwhile(chunk);
       WaitForWgmmas();
       Pin(fresh_);
-      if (last && !Weights::kFloatScale) Release();
+      if (last && !kScalesByColumn) Release();
       if (last) afterwards();
 #pragma unroll
       for (int i = 0; i < kChunkSums; ++i) {
         float& sum = sums_[chunk][i];
-        if constexpr (Weights::kFloatScale) {
+        if constexpr (kSwapped) {
+          sum = fmaf(fresh_[i], by_row[i / 2 % 2], sum);
+        } else if constexpr (kScalesByColumn) {
           const float2 scales =
-              i / 4 < kEarlyScales / 2 ? early[i / 4] : Scales(chunk, i / 4, weight_scale);
+              i / 4 < kEarlyScales / 2 ? early[i / 4] : Scales(chunk, i / 4, a_scales.x);
           sum = fmaf(fresh_[i], i % 2 == 0 ? scales.x : scales.y, sum);
         } else {
           sum += fresh_[i];
         }
       }
     }
-    if constexpr (Weights::kFloatScale) Release();
+    if constexpr (kScalesByColumn) Release();
     ring_ = ring_.Next();
   }
 
@@ -256,7 +299,7 @@ class MainLoop {
   const MultiplyParams& params_;
   Ring<Config> ring_;
   uint32_t warpgroup_;
-  uint32_t x_;  // The descriptor of this warpgroup's X in stage 0.
+  uint32_t b_;  // The descriptor of this warpgroup's B in stage 0.
   typename Weights::Place place_ = Weights::PlaceIn(threadIdx.x / kLanes % 4);
   bool tells_partner_;
   uint32_t partner_empty_;  // Stage 0's barrier in the other block of a pair.

@@ -28,10 +28,10 @@ struct WgmmaConfig {
 
 // This block's place in its cluster, which either splits K or is a pair.
 BLOCKGEMM_DEVICE int SplitRank(const MultiplyParams& params) {
-  return blockIdx.x & ((1 << params.k_split_log2) - 1);
+  return params.paired ? 0 : RankInCluster();
 }
 
-BLOCKGEMM_DEVICE int PairRank() { return blockIdx.x & 1; }
+BLOCKGEMM_DEVICE int PairRank() { return RankInCluster(); }
 
 struct OutputTile {
   int row_tile;
@@ -43,7 +43,7 @@ template <typename Visit>
 BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
   const Walk& walk = params.walk;
 #pragma unroll 1
-  for (int work = blockIdx.x >> params.cluster_log2; work < walk.work; work += walk.clusters) {
+  for (int work = ClusterIndex(); work < walk.work; work += walk.clusters) {
     const int band = work / walk.band_work;
     const int within = work - band * walk.band_work.value();
     const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
@@ -106,8 +106,7 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
   constexpr int kDepth = Config::kTile.depth;
   const int k_tiles = params.prepare.k_tiles;
 #pragma unroll 1
-  for (int first = SplitRank(params) * kDepth; first < k_tiles;
-       first += kDepth << params.k_split_log2) {
+  for (int first = SplitRank(params) * kDepth; first < k_tiles; first += kDepth * params.k_split) {
     ring.WaitUntilEmpty();
     visit(first, kDepth == 1 ? 1 : min(kDepth, k_tiles - first));
     ring = ring.Next();
@@ -118,15 +117,19 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
 // complete in order, and X would have to wait behind all of them.
 template <typename Config>
 BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> ring) {
-  constexpr int kRowGroups = Config::kTile.row_groups;
+  constexpr WgmmaTile kTile = Config::kTile;
+  constexpr WgmmaShared kShared = Config::kShared;
+  constexpr int kRowGroups = kTile.row_groups;
+  constexpr int kChunkGroups = CeilDiv(kRowGroups, kTile.chunks);
+  constexpr int kPadding = kShared.x_scale_bytes > 0 && !kTile.swapped ? 128 - 16 : 0;
   int early_stages = params.early_stages;
   ForEachOutputTile(params, [&](const OutputTile& tile) {
     const int first_block = tile.tokens.matrix * params.row_blocks;
     FillStages(params, ring, [&](int k_tile, int count) {
       if (early_stages-- == 0) WaitForPreviousKernel();
       if (!ElectLane()) return;
-      const int bytes = count * Config::kBlockBytes;
-      ArriveAndExpect(ring.full(), kRowGroups * bytes);
+      const int bytes = count * kShared.block_bytes - kPadding;
+      ArriveAndExpect(ring.full(), kRowGroups * bytes + (kTile.swapped ? kTile.chunks * 16 : 0));
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
         // A warpgroup past the last row works on the last block, and stores nothing.
@@ -134,8 +137,12 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
         const uint8_t* from = params.blocks +
                               int64_t{first_block + row_block} * params.block_row_bytes +
                               k_tile * Config::kBlockBytes;
-        const uint32_t to = SharedAddress(ring.stage()) + Config::kShared.blocks +
-                            group * Config::kTile.depth * Config::kBlockBytes;
+        const uint32_t stage = SharedAddress(ring.stage());
+        const uint32_t to = stage + kShared.blocks + group * kTile.depth * kShared.block_bytes;
+        if (kTile.swapped && group % kChunkGroups == 0) {
+          BulkCopy(stage + kShared.weight_scales + group / kChunkGroups * 16, from + bytes, 16,
+                   ring.full());
+        }
         if (params.weights_read_once) {
           BulkCopyOnce(to, from, bytes, ring.full());
         } else {

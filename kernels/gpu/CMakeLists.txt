@@ -64,6 +64,8 @@ elseif(BLOCKGEMM_CUDA)
     add_native_library(blockgemm_hopper CUDA 90a-real)
     target_compile_definitions(blockgemm_kernels PRIVATE BLOCKGEMM_WGMMA)
     foreach(packing IN LISTS BLOCKGEMM_PACKINGS)
+      blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/short_rows.cuh
+        "ShortRowsKernel<Packing::${packing}>")
       blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/wgmma.cuh
         "WgmmaKernel<Packing::${packing}, Unit::kBf16>")
     endforeach()

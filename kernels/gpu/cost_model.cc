@@ -14,20 +14,23 @@ constexpr double kMemoryLatency = 1020;
 constexpr double kMemoryRate = 3380;
 constexpr double kMmaMemoryRate = 2990;
 constexpr double kL2Rate = 10300;
+constexpr double kL2PerByte = 0.000002;  // Its traffic takes power from the tensor cores.
 constexpr double kMultiprocessorRate = 78.8;
 
 // Of one 64-row block and tile of K.
 constexpr double kTensorPerTokenByte = 0.893;
 constexpr double kPromotePerToken = 0.191;
 constexpr double kScalePerToken = 0.987;
+constexpr double kSwappedPerRow = 0.1;
 constexpr double kFold = 140;
 constexpr double kWidenFp4 = 173;
 constexpr double kWidenFp8 = 228;
 constexpr double kStageLatency = 123;
 constexpr double kChunkLatency = 69.3;
 constexpr double kScaleLatency = 60.7;
-constexpr double kLoneSlowdown =
-    0.959;  // Of ordinary instructions, with no other warp to fill gaps.
+// Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
+constexpr double kLoneSlowdown = 0.959;
+constexpr double kOrdinaryExposed = 0.05;
 
 constexpr double kWgmmaStart = 163;
 constexpr double kStorePerToken = 7.12;
@@ -48,6 +51,18 @@ constexpr double kFusedStart = 27.8;
 constexpr double kFusedPerTile = 2.79;
 constexpr double kFusedPerTurn = 104;
 constexpr double kFusedFp8Block = 1.17;
+
+// Of a warp alone on its scheduler.
+constexpr double kShortStart = 650;
+constexpr double kShortPerStrip = 150;
+constexpr double kShortPerOctet = 120;
+constexpr double kShortPerPairedOctet = 130;
+constexpr double kShortPerFloatOctet = 150;
+constexpr double kShortPerNvfp4Octet = 430;
+constexpr double kShortPerQuad = 10;
+constexpr double kShortSharing = 0.8;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 80;
+constexpr double kShortPerWeightByte = 0.0003;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -74,12 +89,14 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const bool fp4 = layout.row_words == 4;
   const bool bf16 = variant.unit == Unit::kBf16;
   const double decode = bf16 ? (fp4 ? kWidenFp4 : kWidenFp8) : (fp4 ? kFold : 0);
+  const bool scales_by_token = layout.float_scale && !tile.swapped;
   const double promote = (bf16 && !layout.float_scale ? 0 : kPromotePerToken) +
-                         (layout.float_scale ? kScalePerToken : 0);
-  const double ordinary = decode + promote * tile.tokens;
-  const double tensor = kTensorPerTokenByte * tile.tokens * SizeOf(variant.unit);
+                         (scales_by_token ? kScalePerToken : 0) +
+                         (tile.swapped ? kSwappedPerRow : 0);
+  const double ordinary = decode + promote * tile.width();
+  const double tensor = kTensorPerTokenByte * tile.width() * SizeOf(variant.unit);
   const double x_bytes = tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
-  const double weight_bytes = tile.consumers() * layout.bytes();
+  const double weight_bytes = tile.blocks() * layout.bytes();
   const double steps = CeilDiv(schedule.k_tiles, variant.parts());
 
   double ends = kWgmmaStart + kStorePerToken * tile.tokens * tile.row_groups / variant.k_split;
@@ -99,12 +116,12 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const bool two_fit = !schedule.persistent && tile.consumers() == 2 && tile.tokens <= 32 &&
                        2 * schedule.shared_bytes <= device.shared_bytes_per_block;
   const double resident = two_fit ? 2 : 1;
-  const double throughput = Overlap({tile.consumers() * tensor, tile.consumers() * ordinary,
-                                     (x_bytes + weight_bytes) / kMultiprocessorRate});
+  const double throughput =
+      Overlap({tile.consumers() * (tensor + ordinary * kOrdinaryExposed),
+               tile.consumers() * ordinary, (x_bytes + weight_bytes) / kMultiprocessorRate});
   const double refill = kMemoryLatency / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
-                         (layout.float_scale ? kScaleLatency : 0) + tensor +
-                         ordinary * kLoneSlowdown;
+                         (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
   return {steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (std::ceil(rounds / resident) - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends};
@@ -138,10 +155,36 @@ Load PortableLoad(const Device& device, const Variant& variant, const Schedule& 
       static_cast<double>(schedule.blocks) * bytes, ends + fused};
 }
 
+double QuantizeOctet(const Recipe& recipe) {
+  if (!recipe.quantizes) return kShortPerOctet;
+  if (recipe.format == Format::kNvfp4) return kShortPerOctet + kShortPerNvfp4Octet;
+  const bool in_pairs = InfoOf(recipe.format).scale_type == ScaleType::kE8M0;
+  return kShortPerOctet + (in_pairs ? kShortPerPairedOctet : kShortPerFloatOctet);
+}
+
+// Little overlaps in so short a kernel.
+double ShortRowsTime(const Device& device, const Variant& variant, const Schedule& schedule,
+                     const Problem& problem) {
+  const ShortTile& tile = kShortTiles[variant.tile];
+  const double strip_bytes = LayoutOf(PackingOf(problem.shape.format)).bytes() / 4.0;
+  const double tokens = std::min<double>(tile.tokens(), static_cast<double>(problem.m));
+  const double bytes = schedule.k_tiles * (tile.strips * strip_bytes + tokens * kTileK * 2);
+  const double warp = tile.octets * QuantizeOctet(problem.recipe) +
+                      tile.strips * (kShortPerStrip + tile.octets * kShortPerQuad);
+  const double rounds = std::ceil(static_cast<double>(schedule.blocks) / device.multiprocessors);
+  const double others = rounds * tile.warps / 4 - 1;
+  const double weight_bytes = schedule.row_tiles * tile.strips * strip_bytes * schedule.k_tiles;
+  return kShortStart + warp * (1 + others * kShortSharing) +
+         rounds * bytes / kShortMultiprocessorRate + weight_bytes * kShortPerWeightByte;
+}
+
 }  // namespace
 
 double EstimateMicroseconds(const Device& device, const Variant& variant, const Problem& problem) {
   const Schedule schedule(device, variant, problem, true);
+  if (variant.family == Family::kShortRows) {
+    return (kLaunch + ShortRowsTime(device, variant, schedule, problem)) / 1000;
+  }
   const Packing packing = PackingOf(problem.shape.format);
   const Load load = variant.family == Family::kWgmma
                         ? WgmmaLoad(device, variant, schedule, packing)
@@ -153,7 +196,7 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
   const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
-  return (kLaunch + prepare + load.exposed +
+  return (kLaunch + prepare + load.exposed + load.l2_bytes * kL2PerByte +
           Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate, load.busiest})) /
          1000;
 }

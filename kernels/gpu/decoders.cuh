@@ -18,6 +18,7 @@ struct Fragment {
   static constexpr int kPieces = kLayout.row_words / 2;
   static constexpr int kRowScales = kLayout.row_scales;
   static constexpr bool kFloatScale = kLayout.float_scale;
+  static constexpr bool kSwizzled = kLayout.swizzled();
   static constexpr int kBlockBytes = kLayout.bytes();
 
   uint32_t words[kPieces * 4];
@@ -31,8 +32,10 @@ struct Fragment {
 
   BLOCKGEMM_DEVICE static Place PlaceIn(uint32_t warp) {
     constexpr BlockLayout kBlock = LayoutOf(kPacking);
-    return {warp * kBlock.warp_code_bytes() + MmaLane() * 16,
-            kBlock.code_bytes() + (warp * kLanes + MmaLane()) * 2 * kRowScales};
+    const uint32_t lane = MmaLane();
+    const uint32_t unit = kSwizzled ? lane / 4 * 8 + (lane % 4 ^ lane / 4) : lane;
+    return {warp * kBlock.warp_code_bytes() + unit * 16,
+            kBlock.code_bytes() + (warp * kLanes + lane) * 2 * kRowScales};
   }
 
   // `load` fetches 16 bytes.
@@ -40,12 +43,18 @@ struct Fragment {
   BLOCKGEMM_DEVICE void Read(const uint8_t* block, const Place& place, Load load) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      const uint4 vector = load(block + place.codes + piece * kLanes * 16);
+      const uint4 vector =
+          kSwizzled ? load(block + (place.codes ^ piece % 2 * 64) + piece / 2 * 8 * kTileK)
+                    : load(block + place.codes + piece * kLanes * 16);
       words[piece * 4] = vector.x;
       words[piece * 4 + 1] = vector.y;
       words[piece * 4 + 2] = vector.z;
       words[piece * 4 + 3] = vector.w;
     }
+    ReadScales(block, place);
+  }
+
+  BLOCKGEMM_DEVICE void ReadScales(const uint8_t* block, const Place& place) {
     if constexpr (kRowScales == 1) {
       scales = *reinterpret_cast<const uint16_t*>(block + place.scales);
     } else if constexpr (kRowScales == 2 || kFloatScale) {
@@ -136,9 +145,10 @@ struct Decoder<Packing::kMxfp4> {
                                  int i) const {
     const uint32_t drop = fragment.ScaleByte(row);
     const uint32_t word = fragment.Word(row, j);
+    const uint32_t codes = word & 0x77777777;
     const uint32_t magnitudes =
         Permute(0x6C686000 - drop * 0x08080800, 0x7C787470 - drop * 0x08080808,
-                (word & 0x77777777) >> (16 * i));
+                i == 0 ? codes : HighHalf(codes));
     const uint32_t signs = Permute(word << 4, word, 0x5140 + i * 0x2222);
     return magnitudes | (signs & 0x80808080);
   }

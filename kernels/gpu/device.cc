@@ -42,8 +42,8 @@ absl::Status LoadKernels(const Device& device) {
     for (const Variant& variant : Variants()) {
       if (!Exists(device, variant, packing)) continue;
       for (int input = 0; input < (variant.fused() ? kInputCases : 1); ++input) {
-        BLOCKGEMM_RETURN_IF_ERROR(
-            LoadKernel(device, MultiplyKernel(variant, packing, static_cast<InputCase>(input))));
+        const void* kernel = MultiplyKernel(variant, packing, static_cast<InputCase>(input));
+        if (kernel != nullptr) BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, kernel));
       }
     }
   }

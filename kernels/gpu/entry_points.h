@@ -17,9 +17,12 @@ const void* SortKernel(OperandForm form, InputCase input_case);
 const void* GateKernel(OperandForm form, InputCase input_case);
 const void* CombineKernel();
 
-// These take MultiplyParams. `tile` indexes kPortableTiles or kWgmmaTiles.
+// These take MultiplyParams. `tile` indexes the family's tiles.
 template <Packing kPacking>
 const void* PortableKernel(int tile, InputCase input_case);
+// Null for a case that it has no version for.
+template <Packing kPacking>
+const void* ShortRowsKernel(int tile, InputCase input_case);
 template <Packing kPacking, Unit kUnit>
 const void* WgmmaKernel(int tile, InputCase input_case);
 

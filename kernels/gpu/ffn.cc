@@ -45,7 +45,7 @@ struct FfnWorkspace {
   }
 
   Step TakeStep(const WeightShape& shape, int64_t rows) {
-    const int narrowest = std::ranges::min(kWgmmaTiles, {}, &WgmmaTile::tokens).tokens;
+    const int narrowest = 16;  // Every order of summation has a tile of so many tokens.
     const int64_t operand_bytes =
         std::min(MaxWorkspaceBytes(shape, rows),
                  PaddedWorkspaceBytes(shape, rows, narrowest) + kPaddingBytes);

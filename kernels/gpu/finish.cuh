@@ -9,17 +9,26 @@
 
 namespace blockgemm::gpu {
 
+BLOCKGEMM_DEVICE float4 Add(const float4& a, const float4& b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 // Adds first[0], first[stride] and so on, in that order. `parts` is a power of two.
 BLOCKGEMM_DEVICE float4 SumParts(const float4* first, int stride, int parts) {
-  const auto add = [](const float4& a, const float4& b) {
-    return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-  };
   if (parts == 1) return first[0];
-  float4 total = add(first[0], first[stride]);
+  float4 total = Add(first[0], first[stride]);
 #pragma unroll 1
   for (int part = 2; part < parts; part += 2) {
-    total = add(add(total, first[part * stride]), first[(part + 1) * stride]);
+    total = Add(Add(total, first[part * stride]), first[(part + 1) * stride]);
   }
+  return total;
+}
+
+template <int kParts>
+BLOCKGEMM_DEVICE float4 SumParts(const float4* first, int stride) {
+  float4 total = first[0];
+#pragma unroll
+  for (int part = 1; part < kParts; ++part) total = Add(total, first[part * stride]);
   return total;
 }
 
@@ -30,6 +39,17 @@ BLOCKGEMM_DEVICE void StoreFloat(DType type, void* array, int64_t index, float v
     static_cast<uint16_t*>(array)[index] =
         type == DType::kBf16 ? PackBf16x2(value, 0.0F) : PackF16x2(value, 0.0F);
   }
+}
+
+// The row's and the column's multipliers are applied in turn: their product could be 0 * Inf.
+BLOCKGEMM_DEVICE float Scaled(float sum, float row_multiplier, float column_multiplier,
+                              float bias) {
+  return fmaf(sum * row_multiplier, column_multiplier, bias);
+}
+
+template <OutputCase kCase>
+BLOCKGEMM_DEVICE uint32_t PackOutputs(float low, float high) {
+  return kCase == OutputCase::kBf16 ? PackBf16x2(low, high) : PackF16x2(low, high);
 }
 
 // The two adjacent columns of Y that a lane owns.
@@ -61,11 +81,10 @@ class Finisher {
   }
 
  private:
-  // The row's and the column's multipliers are applied in turn: their product could be 0 * Inf.
   BLOCKGEMM_DEVICE void Token(int token, float row_multiplier, float first_sum,
                               float second_sum) const {
-    const float first = fmaf(first_sum * row_multiplier, multipliers_.x, bias_.x);
-    const float second = fmaf(second_sum * row_multiplier, multipliers_.y, bias_.y);
+    const float first = Scaled(first_sum, row_multiplier, multipliers_.x, bias_.x);
+    const float second = Scaled(second_sum, row_multiplier, multipliers_.y, bias_.y);
     if constexpr (kCase == OutputCase::kGeneral) {
       if (token >= tokens_) return;
       const int64_t index = first_ + int64_t{token} * params_.n;
@@ -78,7 +97,7 @@ class Finisher {
     } else {
       uint16_t* const lane_first = static_cast<uint16_t*>(params_.y) + first_;
       StoreIf(token < tokens_, lane_first + static_cast<uint32_t>(token * params_.n),
-              kCase == OutputCase::kBf16 ? PackBf16x2(first, second) : PackF16x2(first, second));
+              PackOutputs<kCase>(first, second));
     }
   }
 
@@ -97,19 +116,30 @@ class Finisher {
   int64_t first_;
 };
 
-// Calls `body` with the Finisher that suits the output. Without kGeneral, it must not be that case.
+template <OutputCase kCase>
+struct Output {};
+
+// Calls `body` with the output's case as a type. Without kGeneral, it must not be that case.
+template <bool kGeneral = true, typename Body>
+BLOCKGEMM_DEVICE void WithOutputCase(const FinishParams& params, Body body) {
+  if (params.output_case == OutputCase::kBf16) {
+    body(Output<OutputCase::kBf16>());
+  } else if (params.output_case == OutputCase::kF32) {
+    body(Output<OutputCase::kF32>());
+  } else if (!kGeneral || params.output_case == OutputCase::kF16) {
+    body(Output<OutputCase::kF16>());
+  } else if constexpr (kGeneral) {
+    body(Output<OutputCase::kGeneral>());
+  }
+}
+
+// Calls `body` with the Finisher that suits the output.
 template <bool kGeneral = true, typename Body>
 BLOCKGEMM_DEVICE void WithFinisher(const FinishParams& params, const TokenTile& tile,
                                    const ColumnPair& columns, float gain, Body body) {
-  if (params.output_case == OutputCase::kBf16) {
-    body(Finisher<OutputCase::kBf16>(params, tile, columns, gain));
-  } else if (params.output_case == OutputCase::kF32) {
-    body(Finisher<OutputCase::kF32>(params, tile, columns, gain));
-  } else if (!kGeneral || params.output_case == OutputCase::kF16) {
-    body(Finisher<OutputCase::kF16>(params, tile, columns, gain));
-  } else if constexpr (kGeneral) {
-    body(Finisher<OutputCase::kGeneral>(params, tile, columns, gain));
-  }
+  WithOutputCase<kGeneral>(params, [&]<OutputCase kCase>(Output<kCase>) {
+    body(Finisher<kCase>(params, tile, columns, gain));
+  });
 }
 
 }  // namespace blockgemm::gpu

@@ -11,6 +11,8 @@ namespace {
 template <Packing kPacking>
 const void* KernelOf(const Variant& variant, InputCase input_case) {
 #ifdef BLOCKGEMM_WGMMA
+  if (variant.family == Family::kShortRows)
+    return ShortRowsKernel<kPacking>(variant.tile, input_case);
   if constexpr (HasE4M3Decoder(kPacking)) {
     if (variant.unit == Unit::kE4M3)
       return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile, input_case);

@@ -4,7 +4,8 @@
 // the lanes with index t. A chunk becomes four bf16 words, word i holding values i and i + 4, or
 // two E4M3 words, word i holding values 4i to 4i + 3.
 //
-//   rows:   [token][k tile][j][t][i]   A lane loads its chunk as one vector.
+//   rows:   [token][k tile][j][t][i]   A lane loads its chunk as one vector. Against swizzled
+//           weights a lane's j-th chunk is 4j + t, so the chunks keep their order.
 //   tiles:  [token tile][k tile][i / 2][token][i % 2][j][t]
 //           wgmma's B operand as it lies in shared memory, so that one bulk copy moves it. The
 //           16-byte units of a token's 128 bytes are swizzled by the token's low three bits.
@@ -29,7 +30,9 @@ class RowWriter {
 
   BLOCKGEMM_DEVICE RowWriter(const Operands& operands, int k_tiles, int64_t row, int chunk)
       : values_(reinterpret_cast<uint4*>(operands.values + row * Bf16RowPitch(k_tiles)) +
-                ((chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3))),
+                (operands.block_scales != nullptr
+                     ? chunk
+                     : (chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3))),
         scales_(operands.block_scales + row * k_tiles + (chunk >> 4)),
         writes_scales_(operands.block_scales != nullptr && (chunk & 15) == 0) {}
 

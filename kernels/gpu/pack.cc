@@ -58,16 +58,16 @@ void Scatter(const BlockLayout& layout, const PaddedRow& row, int64_t index, int
              uint8_t* block) {
   const int64_t warp = index / kWarpRows;
   const int parity = static_cast<int>(index % 2);
-  const int64_t first_lane = index % kWarpRows / 2 * 4;
+  const int g = static_cast<int>(index % kWarpRows / 2);
   const uint8_t* codes = row.codes.data();
   const uint8_t* scales = row.scales.data();
   for (int64_t tile = 0; tile < k_tiles; ++tile, block += layout.bytes()) {
-    for (int64_t lane = first_lane; lane < first_lane + 4; ++lane) {
-      uint8_t* lane_codes = block + warp * layout.warp_code_bytes() + lane * 16;
+    uint8_t* warp_codes = block + warp * layout.warp_code_bytes();
+    for (int t = 0; t < 4; ++t) {
       for (int word = 0; word < layout.row_words; ++word, codes += 4) {
-        const int64_t place = layout.WordIndex(parity, word);
-        std::memcpy(lane_codes + place / 4 * kLanes * 16 + place % 4 * 4, codes, 4);
+        std::memcpy(warp_codes + layout.WordOffset(g, t, parity, word), codes, 4);
       }
+      const int lane = g * 4 + t;
       uint8_t* lane_scales =
           block + layout.code_bytes() + ((warp * kLanes + lane) * 2 + parity) * layout.row_scales;
       for (int i = 0; i < layout.row_scales; ++i) lane_scales[i] = *scales++;

@@ -9,6 +9,13 @@
 // Lane 4g + t of warp w owns values 32t to 32t + 31 of rows 16w + 2g and 16w + 2g + 1. The order of
 // k in a dot product is free if X agrees, so a lane can own whole scale blocks; and with adjacent
 // rows it ends up with adjacent outputs, which it stores as one word.
+//
+// With a float32 block scale the codes are swizzled instead: laid out as operands.cuh's E4M3 tiles,
+// with a warp's even rows before its odd ones, so that wgmma can take them from shared memory.
+//
+//   codes   [warp 4][row 2][g 8][unit (4i + j) ^ g][t 4][4 bytes]    k = 32t + 8j + 4i and on
+//
+// A lane that loads whole units then owns values 8t to 8t + 7 of every 32. One scale covers all.
 #pragma once
 
 #include <cstdint>
@@ -42,18 +49,29 @@ BLOCKGEMM_HOST_DEVICE constexpr Packing PackingOf(Format format) {
 struct BlockLayout {
   int row_words;     // 32-bit words that hold a lane's values of one row.
   int row_scales;    // One-byte scales over them.
-  bool float_scale;  // One float32, padded to a 32-byte sector.
+  bool float_scale;  // One float32, padded so that every block starts on a line of the cache.
 
   BLOCKGEMM_HOST_DEVICE constexpr int warp_code_bytes() const { return kLanes * 2 * row_words * 4; }
   BLOCKGEMM_HOST_DEVICE constexpr int code_bytes() const { return 4 * warp_code_bytes(); }
   BLOCKGEMM_HOST_DEVICE constexpr int bytes() const {
-    return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 32 : 0);
+    return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 128 : 0);
   }
 
-  // Where word `word` of a lane's row 0 or 1 stands among the lane's words. FP8 words are arranged
-  // so that each 16-byte piece is the A fragment of one FP8 instruction as it is.
+  BLOCKGEMM_HOST_DEVICE constexpr bool swizzled() const { return float_scale; }
+
+  // Where word `word` of a lane's row 0 or 1 stands among the words that it loads. Unswizzled FP8
+  // is arranged so that each 16-byte piece is the A fragment of one FP8 instruction as it is.
   BLOCKGEMM_HOST_DEVICE constexpr int WordIndex(int row, int word) const {
-    return row_words == 4 ? row * 4 + word : (word % 2 * 4 + word / 2) * 2 + row;
+    if (row_words == 4) return row * 4 + word;
+    const int unit = word % 2 * 4 + word / 2;
+    return swizzled() ? row * 8 + unit : unit * 2 + row;
+  }
+
+  // Within a warp's codes, of word `word` of values 32t to 32t + 31 in row 2g + `row`.
+  constexpr int WordOffset(int g, int t, int row, int word) const {
+    const int index = WordIndex(row, word);
+    if (swizzled()) return (row * 8 + g) * kTileK + (index % 8 ^ g) * 16 + t * 4;
+    return (index / 4 * kLanes + g * 4 + t) * 16 + index % 4 * 4;
   }
 };
 

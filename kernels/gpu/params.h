@@ -5,6 +5,7 @@
 
 #include "kernels/formats/types.h"
 #include "kernels/gpu/divisor.h"
+#include "kernels/gpu/packed_layout.h"
 
 namespace blockgemm::gpu {
 
@@ -56,6 +57,14 @@ BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recip
   recipe.element = InfoOf(recipe.format).element;
   recipe.rule = recipe.format == Format::kMxfp8 ? MxRule::kRceil : MxRule::kEven;
   return recipe;
+}
+
+// A kernel that prepares its own tokens has versions for weight-only calls and for its weights' own
+// format of Q.
+constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
+  const bool foreign =
+      input_case < InputCase::kUnquantized && PackingOf(static_cast<Format>(input_case)) != packing;
+  return foreign ? InputCase::kGeneral : input_case;
 }
 
 // The first bytes of the first streams of weights, which prepare asks L2 to fetch meanwhile.
@@ -123,14 +132,15 @@ struct MultiplyParams {
   int block_row_bytes;
   int row_blocks;  // Per matrix.
   int row_tiles;
-  int k_split_log2;  // Warps of a portable block, or wgmma blocks of a cluster, that share K.
+  int k_split_log2;  // Warps of a portable block that share K.
   Element element;
   bool waits_for_tiles;  // The previous kernel writes groups.tiles.
   // For wgmma alone:
   bool weights_read_once;
-  bool persistent;  // A block takes many tiles, and finishes each from its registers.
-  bool paired;      // Two blocks with adjacent rows load X once for both.
-  int cluster_log2;
+  bool persistent;   // A block takes many tiles, and finishes each from its registers.
+  bool paired;       // Two blocks with adjacent rows load X once for both.
+  int k_split;       // Blocks of a cluster that share K.
+  int partial_sums;  // Their offset in shared memory: that of the stages, or past them.
   int stages;
   int early_stages;  // Stages of weights that are requested before X is ready.
   Walk walk;

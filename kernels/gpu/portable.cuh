@@ -11,10 +11,10 @@
 
 #include <utility>
 
-#include "kernels/gpu/decoders.cuh"
 #include "kernels/gpu/entry_points.h"
 #include "kernels/gpu/finish.cuh"
 #include "kernels/gpu/groups.cuh"
+#include "kernels/gpu/multiply_tile.cuh"
 #include "kernels/gpu/prepare.cuh"
 
 namespace blockgemm::gpu {
@@ -57,7 +57,13 @@ class PortableWarp {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i, k_tile += parts()) {
         if (k_tile >= k_tiles()) return;
-        MultiplyTile(ahead_[i], operands.block_scales, k_tile);
+        MultiplyTile(
+            Decoder<kPacking>{params_.element}, ahead_[i], sums_,
+            [&](int octet, int j) { return (x_[octet] + k_tile * kTileChunks)[j * 4]; },
+            [&](int octet, int second) {
+              return operands
+                  .block_scales[Token(octet, MmaLane() % 4 * 2 + second) * k_tiles() + k_tile];
+            });
         if (const int later = k_tile + kAhead * parts(); later < k_tiles()) Request(i, later);
       }
     }
@@ -89,7 +95,6 @@ class PortableWarp {
 
  private:
   using Weights = Fragment<kPacking>;
-  using Sums = float[kTile.warp_tiles][kTile.octets][4];
   static constexpr int kAhead = CeilDiv(kTile.loads_ahead, Weights::kPieces* kTile.warp_tiles);
 
   BLOCKGEMM_DEVICE int k_tiles() const { return params_.prepare.k_tiles; }
@@ -119,54 +124,6 @@ class PortableWarp {
     if (finish.bias != nullptr) columns_[r].bias = {finish.bias[first], finish.bias[second]};
   }
 
-  BLOCKGEMM_DEVICE void MultiplyTile(const Weights (&weights)[kTile.warp_tiles],
-                                     const float* x_scales, int k_tile) {
-    if constexpr (!Weights::kFloatScale) {
-      Accumulate(weights, k_tile, sums_);
-    } else {
-      Sums unscaled = {};
-      Accumulate(weights, k_tile, unscaled);
-#pragma unroll
-      for (int octet = 0; octet < kTile.octets; ++octet) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int token = Token(octet, MmaLane() % 4 * 2 + i % 2);
-          const float scale = x_scales[token * k_tiles() + k_tile] * weights[0].FloatScale();
-#pragma unroll
-          for (int r = 0; r < kTile.warp_tiles; ++r) {
-            sums_[r][octet][i] = fmaf(unscaled[r][octet][i], scale, sums_[r][octet][i]);
-          }
-        }
-      }
-    }
-  }
-
-  BLOCKGEMM_DEVICE void Accumulate(const Weights (&weights)[kTile.warp_tiles], int k_tile,
-                                   Sums& sums) const {
-    const Decoder<kPacking> decoder{params_.element};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      uint4 x[kTile.octets];
-#pragma unroll
-      for (int octet = 0; octet < kTile.octets; octet += kMmaOctets)
-        x[octet] = (x_[octet] + k_tile * kTileChunks)[j * 4];
-#pragma unroll
-      for (int r = 0; r < kTile.warp_tiles; ++r) {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          const uint32_t a[4] = {
-              decoder.Bf16(weights[r], 0, j, i), decoder.Bf16(weights[r], 1, j, i),
-              decoder.Bf16(weights[r], 0, j, i + 1), decoder.Bf16(weights[r], 1, j, i + 1)};
-#pragma unroll
-          for (int octet = 0; octet < kTile.octets; octet += kMmaOctets) {
-            const uint4& b = x[octet];
-            MmaBf16(sums[r], octet, a, i == 0 ? b.x : b.z, i == 0 ? b.y : b.w);
-          }
-        }
-      }
-    }
-  }
-
   const MultiplyParams& params_;
   TokenTile tile_;
   int part_;
@@ -176,7 +133,7 @@ class PortableWarp {
   Weights ahead_[kAhead][kTile.warp_tiles];
   ColumnPair columns_[kTile.warp_tiles];
   float2 row_multipliers_[kTile.octets];
-  Sums sums_ = {};
+  float sums_[kTile.warp_tiles][kTile.octets][4] = {};
 };
 
 // X is requested before the weights: loads return in order, and it is the one that is needed first.
@@ -246,15 +203,12 @@ __global__ void __launch_bounds__(kPortableTiles[kTileIndex].warps* kLanes,
   }
 }
 
-// A fused kernel has versions for weight-only calls and for its weights' own format of Q.
 template <Packing kPacking, int kTileIndex, int kCaseIndex>
 const void* PortableKernelFor() {
-  constexpr bool kOwn =
-      kCaseIndex < kFormatCount ? PackingOf(static_cast<Format>(kCaseIndex)) == kPacking : true;
-  constexpr int kCompiled = kPortableTiles[kTileIndex].fused() && kOwn
-                                ? kCaseIndex
-                                : static_cast<int>(InputCase::kGeneral);
-  return Handle(Portable<kPacking, kTileIndex, kCompiled>);
+  constexpr InputCase kCompiled = kPortableTiles[kTileIndex].fused()
+                                      ? FusedCase(kPacking, InputCase{kCaseIndex})
+                                      : InputCase::kGeneral;
+  return Handle(Portable<kPacking, kTileIndex, static_cast<int>(kCompiled)>);
 }
 
 template <Packing kPacking>

@@ -64,20 +64,45 @@ BLOCKGEMM_DEVICE void Divide(float (&values)[kChunkK], float divisor) {
   }
 }
 
-// Replaces the values by code * block scale * gain. A block's chunks lie in adjacent lanes.
-template <bool kWriterRounds>
-BLOCKGEMM_DEVICE void Quantize(const Recipe& recipe, const GlobalScale& global, float largest,
-                               float gain, Chunk& chunk) {
+// `largest` is the row's. X that arrives as codes has only the scale that it was given.
+BLOCKGEMM_DEVICE GlobalScale RowScale(const PrepareParams& params, const Recipe& recipe, int matrix,
+                                      float largest, bool has_codes) {
   const FormatInfo format = InfoOf(recipe.format);
+  if (!recipe.quantizes || (!format.has_global_scale && format.block_k != 0)) return {};
+  if (recipe.source == ScaleSource::kGiven) {
+    const float* scales = params.given_scales;
+    return GivenScale(scales == nullptr ? params.given_scale : scales[matrix], params.given_kind);
+  }
+  if (has_codes) return {};
+  if (recipe.source == ScaleSource::kCall) largest = FloatFromBits(*params.call_largest);
+  return MeasuredScale(recipe, largest);
+}
+
+BLOCKGEMM_DEVICE float RowMultiplier(const GlobalScale& global, int shift, uint32_t largest_bits) {
+  return largest_bits < kInfinityBits ? global.decode * PowerOfTwo(-shift)
+                                      : FloatFromBits(kNanBits);
+}
+
+// From each chunk's largest magnitude. A block's chunks lie in adjacent lanes.
+BLOCKGEMM_DEVICE float LargestOfBlock(const Recipe& recipe, float largest) {
+  const int block_k = InfoOf(recipe.format).block_k;
 #pragma unroll
   for (int lanes = 1; lanes < kTileChunks; lanes *= 2) {
-    if (lanes * kChunkK < format.block_k) largest = fmaxf(largest, FromLaneXor(largest, lanes));
+    if (lanes * kChunkK < block_k) largest = fmaxf(largest, FromLaneXor(largest, lanes));
   }
-  const BlockScale block = ScaleOfBlock(recipe, global, largest);
+  return largest;
+}
+
+// Replaces the values by code * block scale * gain.
+template <bool kWriterRounds>
+BLOCKGEMM_DEVICE void ApplyScale(const Recipe& recipe, const BlockScale& block, float gain,
+                                 Chunk& chunk) {
+  const FormatInfo format = InfoOf(recipe.format);
   if (format.scale_type == ScaleType::kF32) {
     chunk.scale = block.decode;
   } else {
-    gain *= block.decode;
+    // Exact in bf16 unless it underflows there, when the kernels that multiply in bf16 see zero.
+    gain = FloatFromBits(BitsOf(gain * block.decode) & 0xFFFF0000);
   }
   if (block.divides) {
     Divide(chunk.values, block.encode);
@@ -123,13 +148,14 @@ class RowPreparer {
                               int slice = 0, int slices = 1) {
     if (chunks_ == 0) return;
     const Recipe recipe = Assume(kCase, params_.recipe);
-    const GlobalScale global = RowScale(recipe, matrix, FloatFromBits(largest));
+    const GlobalScale global =
+        RowScale(params_, recipe, matrix, FloatFromBits(largest), has_codes());
     const int shift = RowShift(recipe, largest);
     if (team_.rank() == 0 && slice == 0) {
-      float value = global.decode * PowerOfTwo(-shift);
+      float value = RowMultiplier(global, shift, largest);
       if (has_codes() && InfoOf(recipe.format).block_k == 0)
         value *= reader_.Unpack(held_[0]).scale;
-      *multiplier = largest < kInfinityBits ? value : FloatFromBits(kNanBits);
+      *multiplier = value;
     }
 
     const int left = chunks_ - team_.rank();
@@ -167,26 +193,13 @@ class RowPreparer {
     return largest;
   }
 
-  BLOCKGEMM_DEVICE GlobalScale RowScale(const Recipe& recipe, int matrix, float largest) const {
-    const FormatInfo format = InfoOf(recipe.format);
-    if (!recipe.quantizes || (!format.has_global_scale && format.block_k != 0)) return {};
-    if (recipe.source == ScaleSource::kGiven) {
-      const float* scales = params_.given_scales;
-      return GivenScale(scales == nullptr ? params_.given_scale : scales[matrix],
-                        params_.given_kind);
-    }
-    if (has_codes()) return {};
-    if (recipe.source == ScaleSource::kCall) largest = FloatFromBits(*params_.call_largest);
-    return MeasuredScale(recipe, largest);
-  }
-
   template <typename Writer>
   BLOCKGEMM_DEVICE Chunk Convert(const Recipe& recipe, const GlobalScale& global, float gain,
                                  const typename Reader::Held& held) const {
     Chunk chunk = reader_.Unpack(held);
     if (recipe.quantizes && !has_codes()) {
-      Quantize<Writer::kRoundsToE4M3>(recipe, global, FloatFromBits(reader_.Largest(held)), gain,
-                                      chunk);
+      const float largest = LargestOfBlock(recipe, FloatFromBits(reader_.Largest(held)));
+      ApplyScale<Writer::kRoundsToE4M3>(recipe, ScaleOfBlock(recipe, global, largest), gain, chunk);
     } else {
 #pragma unroll
       for (float& value : chunk.values) value *= gain;

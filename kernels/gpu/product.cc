@@ -13,10 +13,13 @@
 namespace blockgemm::gpu {
 namespace {
 
-// What memory delivers before multiply is under way. A short call would only wait for so much, so
-// it gets a fraction of its weight.
-constexpr int kPrefetchBytes = 9000 << 10;
+// What memory delivers before multiply is under way. Asking for more delays its launch, which costs
+// FP4 weights more: decoding them is hardly faster than memory, so lost time is not made up.
+constexpr int kPrefetchFp4Bytes = 9000 << 10;
+constexpr int kPrefetchFp8Bytes = 14000 << 10;
+// A short call would only wait for so much, and a large X leaves memory no time to spare.
 constexpr int kPrefetchFraction = 4;
+constexpr int kPrefetchLessPerValue = 4;
 // What one multiprocessor reads while prepare runs.
 constexpr int kEarlyBytes = 64 << 10;
 // How much of X stays in L2 while the weights stream past.
@@ -79,14 +82,27 @@ FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& optio
           .output_case = plain ? plain_case : OutputCase::kGeneral};
 }
 
+bool Takes(const Variant& variant, Packing packing, const PrepareParams& input,
+           const FinishParams& finish) {
+  if (variant.stand_in == nullptr) return true;
+  if (finish.output_case == OutputCase::kGeneral) return false;
+  if (variant.family == Family::kShortRows) {
+    return FusedCase(packing, input.input_case) != InputCase::kGeneral;
+  }
+  return finish.n % 4 == 0 && IsAligned(finish.y, SizeOf(finish.y_type) * 4UL);
+}
+
 // The head of each block row that multiply's first wave will read.
 Prefetch FirstWeights(const Device& device, const Variant& variant, const MultiplyParams& params) {
   const Groups& groups = params.prepare.groups;
   if (groups.rows != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
-  const int bytes = static_cast<int>(
-      std::min<int64_t>(kPrefetchBytes, block_rows * params.block_row_bytes / kPrefetchFraction));
+  const int64_t idle = (params.element == Element::kE2M1 ? kPrefetchFp4Bytes : kPrefetchFp8Bytes) -
+                       int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
+  if (idle <= 0) return {};
+  const int bytes =
+      static_cast<int>(std::min(idle, block_rows * params.block_row_bytes / kPrefetchFraction));
   const int sharers = CeilDiv(groups.even_rows.value(), groups.tile_tokens.value());
   const int64_t wave_rows = int64_t{device.multiprocessors} * variant.rows() / sharers;
   // Several waves of an expert's short rows pass while L2 still holds what was asked for.
@@ -97,8 +113,9 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
   return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes), streams};
 }
 
-Launch ArrangePortable(const Schedule& schedule, MultiplyParams& params) {
+Launch ArrangeMma(const Variant& variant, const Schedule& schedule, MultiplyParams& params) {
   constexpr int kMostBlocksInY = 32768;
+  params.k_split_log2 = Log2(variant.k_split);
   params.prepare.row_warps_log2 =
       Log2(std::max(schedule.threads / kLanes / schedule.tile_tokens, 1));
   const int layers = CeilDiv(schedule.row_tiles, kMostBlocksInY);
@@ -119,9 +136,9 @@ Walk WalkOf(const Variant& variant, const Schedule& schedule, int64_t widest_ban
           .last_band = static_cast<int>(last_band)};
 }
 
-Launch ArrangeWgmma(const Variant& variant, const Schedule& schedule, Packing packing,
-                    MultiplyParams& params) {
-  const int stage_bytes = kWgmmaTiles[variant.tile].consumers() * LayoutOf(packing).bytes();
+Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule& schedule,
+                    Packing packing, MultiplyParams& params) {
+  const int stage_bytes = kWgmmaTiles[variant.tile].blocks() * LayoutOf(packing).bytes();
   params.stages = schedule.stages;
   params.early_stages = CeilDiv(kEarlyBytes, stage_bytes);
   // Listed tiles get bands of an average expert's width. The unused tiles at the list's end then
@@ -130,8 +147,12 @@ Launch ArrangeWgmma(const Variant& variant, const Schedule& schedule, Packing pa
   const bool listed = groups.tiles != nullptr;
   const int expert_tiles = CeilDiv(groups.even_rows.value(), schedule.tile_tokens);
   params.walk = WalkOf(variant, schedule, listed ? expert_tiles : schedule.token_tiles);
-  params.cluster_log2 = Log2(schedule.cluster);
-  params.weights_read_once = listed ? expert_tiles == 1 : schedule.token_tiles <= groups.count;
+  params.k_split = variant.k_split;
+  params.partial_sums = schedule.partial_sums;
+  // Blocks of one wave ask for the same weights at the same time.
+  const bool one_wave = int64_t{params.walk.work} * schedule.cluster <= device.multiprocessors;
+  params.weights_read_once =
+      one_wave || (listed ? expert_tiles == 1 : schedule.token_tiles <= groups.count);
   params.persistent = schedule.persistent;
   params.paired = variant.paired;
   return {.grid = dim3(schedule.blocks), .cluster = schedule.cluster};
@@ -149,13 +170,16 @@ absl::Status CheckTactic(const Device& device, const Tactic& tactic, const Probl
 }
 
 absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& weight,
-                                    const Variant& variant, const GemmOptions& options,
+                                    const Variant& asked, const GemmOptions& options,
                                     const Rows& rows, const Grouping& grouping,
                                     const LaunchContext& context) {
   const WeightShape& shape = weight.spec().shape;
   const Problem problem{shape, weight.wide_scales(), rows.m, shape.l, options.activation.recipe};
   const bool even = grouping.rows == nullptr && grouping.tiles == nullptr;
   const FinishParams finish = DescribeOutput(weight, options, rows);
+  const PrepareParams input = DescribeInput(weight, options, rows);
+  const Packing packing = PackingOf(shape.format);
+  const Variant& variant = Takes(asked, packing, input, finish) ? asked : *asked.stand_in;
   const Schedule schedule(device, variant, problem, even,
                           finish.output_case != OutputCase::kGeneral);
   const Workspace workspace = schedule.workspace(variant, rows.m);
@@ -170,15 +194,13 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
         absl::StrCat("m is ", rows.m, ", which takes tactic ", variant.name, " past 2^31 tiles"));
   }
 
-  const Packing packing = PackingOf(shape.format);
   auto* const scratch = static_cast<uint8_t*>(context.workspace);
-  MultiplyParams params{.prepare = DescribeInput(weight, options, rows),
+  MultiplyParams params{.prepare = input,
                         .finish = finish,
                         .blocks = PartOf<uint8_t>(weight, 0),
                         .block_row_bytes = schedule.k_tiles * LayoutOf(packing).bytes(),
                         .row_blocks = static_cast<int>(CeilDiv<int64_t>(shape.n, kBlockRows)),
                         .row_tiles = schedule.row_tiles,
-                        .k_split_log2 = Log2(variant.k_split),
                         .element = shape.element};
   params.prepare.call_largest = reinterpret_cast<uint32_t*>(scratch);
   params.prepare.groups = {grouping.rows,
@@ -194,9 +216,9 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                                  : nullptr,
                              reinterpret_cast<float*>(scratch + Workspace::kMultipliers)};
 
-  Launch launch = variant.family == Family::kPortable
-                      ? ArrangePortable(schedule, params)
-                      : ArrangeWgmma(variant, schedule, packing, params);
+  Launch launch = variant.family == Family::kWgmma
+                      ? ArrangeWgmma(device, variant, schedule, packing, params)
+                      : ArrangeMma(variant, schedule, params);
   launch.threads = schedule.threads;
   launch.shared_bytes = schedule.shared_bytes;
   launch.starts_early = !variant.fused() && device.architecture >= 90;

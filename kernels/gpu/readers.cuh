@@ -20,6 +20,18 @@ BLOCKGEMM_DEVICE float LoadFloat(DType type, const void* array, int64_t index) {
   return type == DType::kBf16 ? DecodeBf16(bits) : WidenF16(bits);
 }
 
+// Eight bf16 or f16.
+BLOCKGEMM_DEVICE Chunk Widen(const uint4& vector, bool is_bf16) {
+  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+  Chunk chunk{{}, 1.0F};
+#pragma unroll
+  for (int i = 0; i < kChunkK; ++i) {
+    const uint32_t high = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000;
+    chunk.values[i] = is_bf16 ? FloatFromBits(high) : WidenF16(high >> 16);
+  }
+  return chunk;
+}
+
 // Aligned bf16 or f16, held as loaded. kOnlyBf16 spares the test.
 template <bool kOnlyBf16, int kHeldVectors>
 class VectorReader {
@@ -45,16 +57,7 @@ class VectorReader {
     return is_bf16_ ? high : BitsOf(WidenF16(high >> 16));
   }
 
-  BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const {
-    const uint32_t words[] = {held.x, held.y, held.z, held.w};
-    Chunk chunk{{}, 1.0F};
-#pragma unroll
-    for (int i = 0; i < kChunkK; ++i) {
-      const uint32_t high = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000;
-      chunk.values[i] = is_bf16_ ? FloatFromBits(high) : WidenF16(high >> 16);
-    }
-    return chunk;
-  }
+  BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const { return Widen(held, is_bf16_); }
 
  private:
   int left_;

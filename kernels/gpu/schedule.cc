@@ -16,6 +16,8 @@ constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel d
 constexpr int kBytesInFlight = 48 << 10;
 constexpr int kLeastStages = 4;
 
+constexpr int64_t kMostShortRowsN = 1 << 19;
+
 void AddPortable(std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
     for (int k_split = 1; k_split <= kMostPortableParts; k_split *= 2) {
@@ -28,23 +30,48 @@ void AddPortable(std::vector<Variant>& variants) {
   }
 }
 
+void AddShortRows(std::vector<Variant>& variants) {
+  for (int tile = 0; tile < std::ssize(kShortTiles); ++tile) {
+    const ShortTile& shape = kShortTiles[tile];
+    variants.push_back(
+        {absl::StrFormat("short_m%d_n%d_k%d", shape.tokens(), shape.rows(), shape.warps),
+         Family::kShortRows, Unit::kBf16, tile, shape.warps, false});
+  }
+}
+
 void AddWgmma(Unit unit, std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kWgmmaTiles); ++tile) {
     const auto add = [&](int k_split, bool paired) {
       Variant variant{"", Family::kWgmma, unit, tile, k_split, paired};
-      variant.name =
-          absl::StrFormat("wgmma_%s_m%d_n%d_k%dx%d%s", unit == Unit::kBf16 ? "bf16" : "fp8",
-                          kWgmmaTiles[tile].tokens, variant.rows(), kWgmmaTiles[tile].depth,
-                          k_split, paired ? "_paired" : "");
+      variant.name = absl::StrFormat(
+          "wgmma_%s_m%d_n%d_k%dx%d%s%s", unit == Unit::kBf16 ? "bf16" : "fp8",
+          kWgmmaTiles[tile].tokens, variant.rows(), kWgmmaTiles[tile].depth, k_split,
+          kWgmmaTiles[tile].swapped ? "_swapped" : "", paired ? "_paired" : "");
       variants.push_back(variant);
     };
     add(1, false);
-    add(2, false);
+    if (!kWgmmaTiles[tile].swapped) add(2, false);
     // Wider splits pay only while the partial sums are few, and pairs only when X is large.
     if (kWgmmaTiles[tile].tokens <= 32) {
+      add(3, false);
       add(4, false);
     } else {
       add(1, true);
+    }
+  }
+}
+
+// Each needs no more workspace than the variant that it stands in for.
+void AssignStandIns(std::vector<Variant>& variants) {
+  const auto named = [&](std::string_view name) {
+    return &*std::ranges::find(variants, name, &Variant::name);
+  };
+  for (Variant& variant : variants) {
+    if (variant.family == Family::kShortRows) {
+      variant.stand_in =
+          named(variant.k_split == 4 ? "mma_fused_m16_n64_k4_w16" : "mma_fused_m16_n32_k8_w16");
+    } else if (variant.family == Family::kWgmma && kWgmmaTiles[variant.tile].swapped) {
+      variant.stand_in = named("wgmma_fp8_m128_n128_k1x1");
     }
   }
 }
@@ -85,11 +112,12 @@ int64_t MostTokenTiles(int64_t m, int64_t groups, int tile_tokens) {
 
 int Variant::rows() const {
   if (family == Family::kWgmma) return kWgmmaTiles[tile].rows();
+  if (family == Family::kShortRows) return kShortTiles[tile].rows();
   return kPortableTiles[tile].warps / k_split * kPortableTiles[tile].warp_rows();
 }
 
 OperandForm Variant::form() const {
-  if (family == Family::kPortable) return OperandForm::kBf16Rows;
+  if (family != Family::kWgmma) return OperandForm::kBf16Rows;
   return unit == Unit::kBf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles;
 }
 
@@ -97,8 +125,10 @@ const std::vector<Variant>& Variants() {
   static const auto* const variants = [] {
     auto* all = new std::vector<Variant>;
     AddPortable(*all);
+    AddShortRows(*all);
     AddWgmma(Unit::kBf16, *all);
     AddWgmma(Unit::kE4M3, *all);
+    AssignStandIns(*all);
     return all;
   }();
   return *variants;
@@ -108,6 +138,7 @@ bool Exists(const Device& device, const Variant& variant, Packing packing) {
   if (variant.family == Family::kPortable) {
     return variant.k_split * device.wave_lanes <= kPortableTiles[variant.tile].warps * kLanes;
   }
+  if (variant.family == Family::kShortRows) return device.architecture == kHopper;
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   return device.architecture == kHopper && IsCompiled(tile, packing, variant.unit) &&
          MostStages(device, WgmmaShared(tile, packing, variant.unit)) >= 2;
@@ -116,6 +147,11 @@ bool Exists(const Device& device, const Variant& variant, Packing packing) {
 bool IsValid(const Device& device, const Variant& variant, const Problem& problem) {
   if (!Exists(device, variant, PackingOf(problem.shape.format))) return false;
   if (variant.unit == Unit::kE4M3) return SuitsFp8Units(problem);
+  if (variant.family == Family::kShortRows) {
+    // Its offsets have 32 bits, and its runs of strips are the grid's y.
+    return problem.shape.l == 1 && KTiles(problem.shape) <= variant.k_split &&
+           problem.shape.n < kMostShortRowsN;
+  }
   return !variant.fused() ||
          FusedTokens(device, kPortableTiles[variant.tile], KTiles(problem.shape)) > 0;
 }
@@ -134,6 +170,8 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   const int64_t group_rows = even ? CeilDiv(problem.m, problem.groups) : problem.m;
   if (variant.family == Family::kWgmma) {
     tile_tokens = kWgmmaTiles[variant.tile].tokens;
+  } else if (variant.family == Family::kShortRows) {
+    tile_tokens = kShortTiles[variant.tile].tokens();
   } else if (variant.fused()) {
     // A power of two, so that the block's warps divide evenly among the tokens.
     const uint64_t most = FusedTokens(device, kPortableTiles[variant.tile], k_tiles);
@@ -145,6 +183,12 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   token_tiles = even ? problem.groups * CeilDiv<int64_t>(group_rows, tile_tokens)
                      : MostTokenTiles(problem.m, problem.groups, tile_tokens);
 
+  if (variant.family == Family::kShortRows) {
+    blocks = token_tiles * row_tiles;
+    threads = variant.k_split * kLanes;
+    shared_bytes = 0;
+    return;
+  }
   if (variant.family == Family::kPortable) {
     blocks = token_tiles * row_tiles;
     threads = kPortableTiles[variant.tile].warps * kLanes;
@@ -155,7 +199,7 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
 
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   const WgmmaShared shared(tile, PackingOf(problem.shape.format), variant.unit);
-  persistent = variant.parts() == 1 && plain;
+  persistent = variant.parts() == 1 && (plain || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
   const int64_t clusters =
@@ -165,16 +209,21 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   const int64_t stages_needed =
       CeilDiv(k_tiles, variant.parts()) * CeilDiv(work, std::max<int64_t>(clusters, 1));
   const int weight_bytes = shared.x_scales - shared.blocks;
-  const int enough = tile.tokens > 64
+  const bool rereads = token_tiles > problem.groups;
+  const int enough = tile.tokens > 64 || rereads
                          ? kMaxStages
                          : std::max(kLeastStages, 1 + CeilDiv(kBytesInFlight, weight_bytes));
   stages = static_cast<int>(
       std::clamp<int64_t>(stages_needed, 2, std::min(enough, MostStages(device, shared))));
-  // These take the stages' place once K is done.
-  const int partial_sum_bytes = tile.consumers() * kBlockRows * 4 * 8 *
-                                CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
-  shared_bytes = shared.first_stage +
-                 std::max(stages * shared.stage_bytes, persistent ? 0 : partial_sum_bytes);
+  // Few partial sums get room of their own, which spares a barrier. Others replace the stages.
+  const int sum_bytes = persistent
+                            ? 0
+                            : tile.consumers() * kBlockRows * 4 * 8 *
+                                  CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
+  const int ring_end = shared.first_stage + stages * shared.stage_bytes;
+  const bool apart = tile.tokens <= 32 && ring_end + sum_bytes <= device.shared_bytes_per_block;
+  partial_sums = apart ? ring_end : shared.first_stage;
+  shared_bytes = std::max(ring_end, partial_sums + sum_bytes);
 }
 
 Workspace Schedule::workspace(const Variant& variant, int64_t m) const {

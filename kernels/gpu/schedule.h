@@ -12,17 +12,22 @@
 
 namespace blockgemm::gpu {
 
-enum class Family : uint8_t { kPortable, kWgmma };
+enum class Family : uint8_t { kPortable, kShortRows, kWgmma };
 
 struct Variant {
   std::string name;
   Family family;
   Unit unit;
   int tile;     // Index into the family's tiles.
-  int k_split;  // As in MultiplyParams.
+  int k_split;  // Warps, or for wgmma the blocks of a cluster, that share K.
   bool paired;
+  // For a kernel that takes only the usual calls: the variant that gives the others the same bits.
+  const Variant* stand_in = nullptr;
 
-  bool fused() const { return family == Family::kPortable && kPortableTiles[tile].fused(); }
+  bool fused() const {
+    return family == Family::kShortRows ||
+           (family == Family::kPortable && kPortableTiles[tile].fused());
+  }
   // Interleaved runs of K that are summed apart and then added.
   int parts() const { return k_split * (family == Family::kWgmma ? kWgmmaTiles[tile].depth : 1); }
   int rows() const;
@@ -66,6 +71,7 @@ struct Schedule {
   int threads;
   int shared_bytes;
   int stages = 0;
+  int partial_sums = 0;  // As in MultiplyParams.
   bool persistent = false;
 };
 

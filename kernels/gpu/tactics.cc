@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <string_view>
 #include <utility>
 
 #include "kernels/gpu/cost_model.h"
@@ -7,6 +9,8 @@
 
 namespace blockgemm::gpu {
 namespace {
+
+constexpr std::array<std::string_view, 3> kFamilyNames = {"portable", "short", "wgmma"};
 
 // The instruction and the number of parts fix the order of every sum; the tile does not.
 int OrderOf(const Variant& variant) {
@@ -36,7 +40,7 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
         {id, variant.name,
          variant.unit == Unit::kBf16 ? AccuracyClass::kPrecise : AccuracyClass::kNarrow,
          OrderOf(variant), schedule.workspace(variant, problem.m).bytes,
-         variant.family == Family::kPortable ? "portable" : "wgmma"});
+         kFamilyNames[static_cast<size_t>(variant.family)]});
   }
   return tactics;
 }

@@ -45,6 +45,31 @@ inline constexpr std::array<PortableTile, 6> kPortableTiles = {{
 // The spare 64 bytes put the two tokens that a quarter warp reads into different banks.
 BLOCKGEMM_HOST_DEVICE constexpr int Bf16RowPitch(int k_tiles) { return k_tiles * kTileK * 2 + 64; }
 
+// What one block of the kernel for short rows computes.
+struct ShortTile {
+  int warps;   // One for each tile of K.
+  int octets;  // Of 8 tokens.
+  int strips;  // Of 16 rows.
+
+  BLOCKGEMM_HOST_DEVICE constexpr int tokens() const { return octets * 8; }
+  BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return strips * kWarpRows; }
+};
+
+inline constexpr std::array<ShortTile, 12> kShortTiles = {{
+    {4, 1, 1},
+    {4, 1, 2},
+    {4, 1, 4},
+    {4, 1, 6},
+    {4, 2, 2},
+    {4, 2, 3},
+    {4, 2, 4},
+    {8, 1, 1},
+    {8, 1, 2},
+    {8, 2, 2},
+    {8, 2, 4},
+    {8, 1, 4},
+}};
+
 // The operand type of the matrix instruction.
 enum class Unit : uint8_t { kBf16, kE4M3 };
 
@@ -53,45 +78,42 @@ BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(Unit unit) { return unit == Unit::kBf
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kMaxStages = 8;
 
-// What one block of the wgmma kernel computes. It has row_groups * depth consumer warpgroups.
+// What one block of the wgmma kernel computes.
 struct WgmmaTile {
-  int row_groups;  // Warpgroups side by side, with 64 rows each.
+  int row_groups;  // Of 64 rows.
   int depth;       // Warpgroups that share rows and split K.
   int tokens;
-  int chunks;  // Instructions side by side that cover the tokens.
+  int chunks;  // Instructions side by side that cover the width.
+  // A warpgroup takes 64 rows and all tokens, or, swapped, 64 tokens and all rows.
+  bool swapped = false;
 
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return row_groups * kBlockRows; }
-  BLOCKGEMM_HOST_DEVICE constexpr int consumers() const { return row_groups * depth; }
+  BLOCKGEMM_HOST_DEVICE constexpr int width() const { return swapped ? rows() : tokens; }
+  BLOCKGEMM_HOST_DEVICE constexpr int blocks() const { return row_groups * depth; }
+  BLOCKGEMM_HOST_DEVICE constexpr int consumers() const {
+    return swapped ? tokens / kBlockRows : blocks();
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
+  BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
   BLOCKGEMM_HOST_DEVICE constexpr bool borrows_registers() const {
-    return tokens >= (consumers() > 2 ? 64 : 128);
+    return width() >= (consumers() > 2 ? 64 : 128);
   }
   BLOCKGEMM_HOST_DEVICE constexpr int threads() const {
     return consumers() * kWarpgroup + (borrows_registers() ? kWarpgroup : 2 * kLanes);
   }
 };
 
-inline constexpr std::array<WgmmaTile, 17> kWgmmaTiles = {{
-    {1, 2, 16, 1},
-    {1, 2, 32, 1},
-    {1, 4, 16, 1},
-    {2, 2, 16, 1},
-    {3, 1, 16, 1},
-    {4, 1, 16, 1},
-    {1, 4, 32, 1},
-    {2, 2, 32, 1},
-    {4, 1, 32, 1},
-    {1, 2, 64, 1},
-    {2, 1, 64, 1},
-    {1, 4, 64, 1},
-    {4, 1, 64, 1},
-    {1, 2, 128, 1},
-    {2, 1, 128, 1},
-    {2, 1, 192, 2},
-    {2, 1, 256, 2},
+inline constexpr std::array<WgmmaTile, 25> kWgmmaTiles = {{
+    {1, 4, 8, 1},   {2, 2, 8, 1},  {3, 1, 8, 1},         {4, 1, 8, 1},         {1, 2, 16, 1},
+    {1, 2, 32, 1},  {1, 4, 16, 1}, {2, 2, 16, 1},        {3, 1, 16, 1},        {4, 1, 16, 1},
+    {1, 4, 32, 1},  {2, 2, 32, 1}, {4, 1, 32, 1},        {1, 2, 64, 1},        {2, 1, 64, 1},
+    {1, 4, 64, 1},  {4, 1, 64, 1}, {1, 2, 128, 1},       {2, 1, 128, 1},       {2, 1, 192, 2},
+    {2, 1, 256, 2}, {2, 2, 64, 1}, {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
 }};
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
+  if (tile.swapped) return unit == Unit::kE4M3 && LayoutOf(packing).swizzled();
   if (unit == Unit::kE4M3) return HasE4M3Decoder(packing);
   // bf16 fragments and a second set of sums do not both fit in registers at the larger sizes.
   const int most_tokens = tile.consumers() > 2 ? 32 : 128;
@@ -102,19 +124,23 @@ constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
 //
 //   [barriers][factors of each warpgroup, twice][stage][stage]...
 //   stage = [X, `depth` tiles][blocks, row_groups * depth][X's block scales]
+//
+// Swapped, the blocks' codes lie end to end, and 16 bytes for each chunk's scale come last.
 struct WgmmaShared {
   static constexpr int kSumsBarrier = 2 * kMaxStages * 8;
   static constexpr int kBarrierBytes = kSumsBarrier + 16;
   static constexpr int kSwizzlePeriod = 1024;  // X must start on a multiple of this.
 
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaShared(const WgmmaTile& tile, Packing packing, Unit unit)
-      : factor_bytes((tile.tokens + 2 * kBlockRows) * 4),
+      : factor_bytes((tile.own_tokens() + 2 * tile.own_rows()) * 4),
         first_stage(Align(kBarrierBytes + tile.consumers() * 2 * factor_bytes)),
         x_tile_bytes(tile.tokens * kTileK * SizeOf(unit)),
         x_scale_bytes(LayoutOf(packing).float_scale ? tile.tokens * 4 : 0),
+        block_bytes(tile.swapped ? LayoutOf(packing).code_bytes() : LayoutOf(packing).bytes()),
         blocks(tile.depth * x_tile_bytes),
-        x_scales(blocks + tile.consumers() * LayoutOf(packing).bytes()),
-        stage_bytes(Align(x_scales + tile.depth * x_scale_bytes)) {}
+        x_scales(blocks + tile.blocks() * block_bytes),
+        weight_scales(x_scales + tile.depth * x_scale_bytes),
+        stage_bytes(Align(weight_scales + (tile.swapped ? tile.chunks * 16 : 0))) {}
 
   BLOCKGEMM_HOST_DEVICE static constexpr int Align(int bytes) {
     return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod;
@@ -124,8 +150,11 @@ struct WgmmaShared {
   int first_stage;
   int x_tile_bytes;
   int x_scale_bytes;
-  int blocks;    // Within a stage.
-  int x_scales;  // Within a stage.
+  int block_bytes;
+  // Within a stage:
+  int blocks;
+  int x_scales;
+  int weight_scales;
   int stage_bytes;
 };
 

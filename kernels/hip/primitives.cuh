@@ -62,6 +62,8 @@ BLOCKGEMM_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector
   return (bytes & ~(wants_sign * 0xFF)) | (bytes >> 7 & wants_sign) * 0xFF;
 }
 
+BLOCKGEMM_DEVICE uint32_t HighHalf(uint32_t word) { return word >> 16; }
+
 // There is no bf16 multiply. Truncating is exact for every product that is a normal bf16.
 BLOCKGEMM_DEVICE uint32_t MultiplyBf16x2(uint32_t a, uint32_t b) {
   const float low = FloatFromBits(a << 16) * FloatFromBits(b << 16);

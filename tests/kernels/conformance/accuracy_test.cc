@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <set>
 #include <string_view>
-#include <utility>
+#include <tuple>
+#include <vector>
 
 #include "tests/kernels/conformance/harness.h"
 
@@ -37,14 +39,18 @@ void CheckIntegers(std::initializer_list<Size> sizes) {
 
 TEST(Small, EveryTacticOfEveryFormat) {
   Random random(2);
-  for (const WeightShape& shape : EveryKind(72, 650)) {
+  std::vector<WeightShape> shapes = EveryKind(72, 648);
+  std::ranges::copy(EveryKind(72, 200), std::back_inserter(shapes));  // For tactics of short rows.
+  std::set<std::tuple<Backend*, Format, Element, std::string_view>> launched;
+  for (const WeightShape& shape : shapes) {
     const Subject subject(RandomWeight(shape, Values::kIntegers, random));
-    std::set<std::pair<Backend*, std::string_view>> launched;
     for (const Recipe& recipe : LegalRecipes(shape.format)) {
       std::set<Backend*> prepared;  // Each Q runs at least once.
       const auto is_new = [&](const Trial& trial) {
         const bool first = prepared.insert(trial.backend).second;
-        return launched.emplace(trial.backend, trial.tactic.name).second || first;
+        return launched.emplace(trial.backend, shape.format, shape.element, trial.tactic.name)
+                   .second ||
+               first;
       };
       const CallPlan plan{.m = 19, .recipe = recipe, .values = Values::kIntegers};
       subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality,
@@ -76,6 +82,11 @@ TEST(Shapes, SmallerThanABlock) {
 TEST(Shapes, WholeTiles) { CheckIntegers({{8, 64, 128}, {32, 256, 512}, {128, 128, 2048}}); }
 
 TEST(Shapes, JustPastATile) { CheckIntegers({{17, 65, 129}, {33, 257, 290}, {65, 130, 1153}}); }
+
+// Some kernels take only rows of X and Y that are whole vectors, and hand other calls on.
+TEST(Shapes, RaggedInWholeVectors) {
+  CheckIntegers({{1, 4, 8}, {19, 76, 200}, {5, 130, 968}, {140, 300, 520}});
+}
 
 TEST(Shapes, SeveralTilesEachWay) { CheckIntegers({{300, 531, 260}, {131, 777, 96}}); }
 
@@ -110,11 +121,11 @@ void CheckData(Size size, Values values, Demand demand, float w_magnitude = 1,
 }
 
 TEST(Accuracy, EveryCodeAndScale) {
-  CheckData({11, 140, 700}, Values::kFullRange, Demand::kBounds);
+  for (const int64_t k : {488, 700}) CheckData({11, 140, k}, Values::kFullRange, Demand::kBounds);
 }
 
 TEST(Accuracy, ScalesThatSpanAWideRange) {
-  CheckData({11, 140, 700}, Values::kWide, Demand::kBounds);
+  for (const int64_t k : {488, 700}) CheckData({11, 140, k}, Values::kWide, Demand::kBounds);
 }
 
 TEST(Accuracy, TheLongestSum) {
@@ -125,7 +136,7 @@ TEST(Accuracy, TheLongestSum) {
 TEST(Accuracy, ExtremeMagnitudes) {
   for (const float w : {0x1p-27F, 0x1p27F}) {
     for (const float x : {0x1p-27F, 0x1p27F}) {
-      CheckData({5, 40, 300}, Values::kNormal, Demand::kFrobenius, w, x);
+      CheckData({5, 40, 296}, Values::kNormal, Demand::kFrobenius, w, x);
     }
   }
 }

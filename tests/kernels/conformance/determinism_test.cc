@@ -167,10 +167,13 @@ void ExpectIsolated(const Subject& subject, const Call& zeroed, const std::vecto
 TEST(Isolation, ARowWithNanOrInf) {
   constexpr int64_t kRow = 3;
   Random random(26);
-  for (const WeightShape& shape : EveryKind(16, 531)) {
+  for (const WeightShape& shape : EveryKind(16, 536)) {
     const Subject subject(RandomWeight(shape, Values::kNormal, random));
     for (const Recipe& recipe : LegalRecipes(shape.format)) {
-      const CallPlan plan{.m = 8, .recipe = recipe, .x_type = random.Pick(kDTypes)};
+      // The usual input has kernels of its own.
+      const bool usual = !recipe.quantizes || recipe == DefaultRecipe(shape.format);
+      const CallPlan plan{
+          .m = 8, .recipe = recipe, .x_type = usual ? DType::kBf16 : random.Pick(kDTypes)};
       const Call normal = RandomCall(subject.spec(), plan, random);
       const auto with_row = [&](float most, int64_t column, float one) {
         std::vector<float> row(shape.k, most);

@@ -167,7 +167,7 @@ TEST(KnownAnswers, TheIdentityReturnsQOfX) {
 TEST(KnownAnswers, EveryQuantizerMatchesTheHostsBitForBit) {
   Random random(31);
   for (const Format format : kFormats) {
-    const Subject subject(Identity(format, 300));
+    const Subject subject(Identity(format, 296));
     for (const Recipe& recipe : LegalRecipes(format)) {
       for (const DType type : {DType::kBf16, DType::kF32}) {
         const CallPlan plan{

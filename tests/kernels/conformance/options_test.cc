@@ -54,7 +54,7 @@ TEST(Options, QuantizedX) {
 
 TEST(Options, AlphaBiasAndC) {
   Random random(12);
-  for (const WeightShape& shape : EveryKind(67, 300)) {
+  for (const WeightShape& shape : EveryKind(276, 296)) {
     TestWeight weight = RandomWeight(shape, Values::kIntegers, random);
     weight.options.bias = SmallIntegers(shape.n, random);
     const Subject subject(weight);

@@ -19,7 +19,7 @@ double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row
   const bool float_scale = shape.format == Format::kFp8Block;
   const int64_t row_scales = format.block_k == 0 || float_scale ? 0 : 32 / format.block_k;
   const int64_t code_bytes = nibbles ? 4096 : 8192;
-  const int64_t block_bytes = code_bytes + 256 * row_scales + (float_scale ? 32 : 0);
+  const int64_t block_bytes = code_bytes + 256 * row_scales + (float_scale ? 128 : 0);
   const uint8_t* block = &slab.blocks[(row / 64 * ((shape.k + 127) / 128) + k / 128) * block_bytes];
 
   const int64_t warp = row % 64 / 16;
@@ -27,8 +27,12 @@ double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row
   const int64_t own = k % 32;
   const uint8_t* codes = block + warp * code_bytes / 4 + lane * 16;
   const int64_t unit = own % 8 / 4 * 4 + own / 8;
-  const uint8_t code = nibbles ? CodeAt(Element::kE2M1, codes + row % 2 * 512, own)
-                               : codes[unit / 2 * 512 + (unit % 2 * 2 + row % 2) * 4 + own % 4];
+  const int64_t g = lane / 4;
+  const uint8_t code =
+      nibbles ? CodeAt(Element::kE2M1, codes + row % 2 * 512, own)
+      : float_scale
+          ? block[((warp * 2 + row % 2) * 8 + g) * 128 + (unit ^ g) * 16 + lane % 4 * 4 + own % 4]
+          : codes[unit / 2 * 512 + (unit % 2 * 2 + row % 2) * 4 + own % 4];
 
   double scale = float_scale ? ScaleAt(ScaleType::kF32, block + code_bytes, 0) : 1;
   if (row_scales > 0) {

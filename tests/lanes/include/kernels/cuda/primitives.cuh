@@ -50,6 +50,8 @@ inline uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
   return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
+inline uint32_t HighHalf(uint32_t word) { return word >> 16; }
+
 inline uint32_t PackBf16x2(float low, float high) {
   return EncodeBf16(low) | uint32_t{EncodeBf16(high)} << 16;
 }
