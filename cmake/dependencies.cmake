@@ -7,6 +7,13 @@ if(BLOCKGEMM_GRPC_PREFIX)
   link_directories(${BLOCKGEMM_GRPC_PREFIX}/lib)
   # Only its own package file knows that a recent Protocol Buffers depends on Abseil.
   set(protobuf_mode CONFIG)
+  # Its Abseil deprecates the only way in which the distribution's can take a lock.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-deprecated-declarations>)
+  if(BLOCKGEMM_SANITIZE MATCHES undefined)
+    # With these checks GCC cannot compare a function's address in a constant, as that Abseil does.
+    add_compile_options(
+      "$<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute>")
+  endif()
 endif()
 
 find_package(Threads REQUIRED)

@@ -29,7 +29,7 @@ bool Collect(CodedInputStream& in, Payload& payload) {
     if (!in.GetDirectBufferPointer(&data, &size)) return false;
     payload.pieces.emplace_back(static_cast<const uint8_t*>(data), size);
     payload.size += size;
-    in.Skip(size);
+    if (!in.Skip(size)) return false;
   }
   return true;
 }
@@ -66,7 +66,7 @@ absl::Status SplitAny(grpc::ByteBuffer& wire, absl::Span<const FieldPath> paths,
   if (wire.Valid()) {
     grpc::ProtoBufferReader reader(&wire);
     CodedInputStream in(&reader);
-    in.PushLimit(static_cast<int>(wire.Length()));
+    (void)in.PushLimit(static_cast<int>(wire.Length()));
     std::string rest;
     if (Sift(in, paths, rest, payload) && message.ParseFromString(rest)) return absl::OkStatus();
   }
