@@ -11,11 +11,20 @@ namespace blockgemm {
 
 struct GatingOptions;
 
-// Within 2^-21 of the truth, or 0 below e^-87. Each vendor's expf rounds in its own way.
+// For values from 1 to 2^125. A division has a branch, which keeps a GPU from overlapping several.
+// Negating the bits gives a guess within 6%; the first step cubes its error and the second squares.
+BLOCKGEMM_HOST_DEVICE float Reciprocal(float value) {
+  const float guess = FloatFromBits(0x7EF311C7 - BitsOf(value));
+  const float error = fmaf(-value, guess, 1.0F);
+  const float better = fmaf(fmaf(error, error, error), guess, guess);
+  return fmaf(fmaf(-value, better, 1.0F), better, better);
+}
+
+// Within 2^-21 of the truth, or 0 below e^-86. Each vendor's expf rounds in its own way.
 BLOCKGEMM_HOST_DEVICE float Sigmoid(float value) {
-  constexpr float kReach = 87.0F;      // e^87 and its reciprocal are both normal.
+  constexpr float kReach = 86.0F;      // e^86 is below 2^125.
   constexpr float kMagic = 0x1.8p23F;  // Adding it rounds to an integer, in the low bits.
-  const float power = value < kReach ? (value > -kReach ? -value : kReach) : -kReach;
+  const float power = fmaxf(-value, -kReach);
   // e^power is 2^twos * e^rest. ln 2 comes in two parts, and the rest is small enough for a series.
   const float shifted = fmaf(power, 0x1.715476p0F, kMagic);
   const float twos = shifted - kMagic;
@@ -24,7 +33,7 @@ BLOCKGEMM_HOST_DEVICE float Sigmoid(float value) {
   series = fmaf(rest, fmaf(rest, fmaf(rest, series, 1.0F / 24), 1.0F / 6), 0.5F);
   series = fmaf(rest, fmaf(rest, series, 1.0F), 1.0F);
   const float scale = PowerOfTwo(static_cast<int>(BitsOf(shifted) - BitsOf(kMagic)));
-  const float sigmoid = 1.0F / fmaf(series, scale, 1.0F);
+  const float sigmoid = Reciprocal(fmaf(series, scale, 1.0F));
   return value < -kReach ? 0.0F : sigmoid;
 }
 

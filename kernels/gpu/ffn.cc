@@ -15,6 +15,7 @@ namespace blockgemm::gpu {
 namespace {
 
 static_assert(kMaxTopK <= kFfnThreads);
+static_assert(kPrepareWarps * kHeldChunks <= kMostGateWarps);
 
 // What a product's operands may waste on the last tile of each expert. Hundreds of experts under
 // the widest tile would take a gigabyte.
@@ -148,9 +149,15 @@ absl::Status EnqueueSort(const Device& device, OperandForm form, SortParams para
 
 absl::Status EnqueueGate(const Device& device, OperandForm form, GateParams params,
                          bool starts_early, void* stream) {
-  const Launch launch{.grid = SpreadRows(device, params.prepare).grid.x,
-                      .threads = kFfnThreads,
-                      .starts_early = starts_early};
+  PrepareParams& prepare = params.prepare;
+  Launch launch = SpreadRows(device, prepare);
+  params.block_routes = kPrepareWarps >> prepare.row_warps_log2;
+  // A row belongs to one block, which grows where prepare would slice the row.
+  for (; launch.grid.y > 1; launch.grid.y /= 2) {
+    launch.threads *= 2;
+    ++prepare.row_warps_log2;
+  }
+  launch.starts_early = starts_early;
   const void* kernel = GateKernel(form, params.prepare.input_case);
   params.measures = MeasuresCall(params.prepare);
   if (params.measures) BLOCKGEMM_RETURN_IF_ERROR(Enqueue(kernel, launch, &params, stream));

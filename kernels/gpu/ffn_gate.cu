@@ -6,49 +6,75 @@
 namespace blockgemm::gpu {
 namespace {
 
-// Results whose operands a thread has in flight, and those of them that it works on side by side.
-constexpr int kBatch = 12;
-constexpr int kRun = 4;
+constexpr int kRun = 4;    // Results whose operands are two vectors.
+constexpr int kBatch = 3;  // Runs whose loads a thread has in flight.
 
+BLOCKGEMM_DEVICE uint2 GateRun(const Gate& gate, const float4& low, const float4& high) {
+  const bool halves = gate.stride == 1;
+  const float4 gates = halves ? low : float4{low.x, low.z, high.x, high.z};
+  const float4 ups = halves ? high : float4{low.y, low.w, high.y, high.w};
+  return {PackBf16x2(gate(gates.x, ups.x), gate(gates.y, ups.y)),
+          PackBf16x2(gate(gates.z, ups.z), gate(gates.w, ups.w))};
+}
+
+// For rows of whole runs.
+BLOCKGEMM_DEVICE void GateVectors(const Gate& gate, const Team& team, int runs, const float4* both,
+                                  uint2* gated) {
+  const int high_offset = gate.stride == 1 ? runs : 1;
+#pragma unroll 1
+  for (int first = team.rank(); first < runs; first += kBatch * team.size()) {
+    float4 lows[kBatch];
+    float4 highs[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float4* low = both + gate.GateIndex(min(first + i * team.size(), runs - 1));
+      lows[i] = low[0];
+      highs[i] = low[high_offset];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int run = first + i * team.size();
+      if (run < runs) gated[run] = GateRun(gate, lows[i], highs[i]);
+    }
+  }
+}
+
+BLOCKGEMM_DEVICE void GateScalars(const Gate& gate, const Team& team, int inner, const float* both,
+                                  uint16_t* gated) {
+  for (int i = team.rank(); i < inner; i += team.size()) {
+    const float value = gate(both[gate.GateIndex(i)], both[gate.UpIndex(i)]);
+    gated[i] = static_cast<uint16_t>(PackBf16x2(value, 0.0F));
+  }
+}
+
+template <InputCase kCase>
 BLOCKGEMM_DEVICE void GateRow(const GateParams& params, const Team& team, int64_t row) {
   const int inner = params.prepare.k;
   const Gate& gate = params.gate;
   const float* both = params.first_product + row * 2 * inner;
   uint16_t* gated = params.gated + row * inner;
-#pragma unroll 1
-  for (int first = team.rank(); first < inner; first += kBatch * team.size()) {
-    float gates[kBatch];
-    float ups[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = min(first + i * team.size(), inner - 1);
-      gates[i] = both[gate.GateIndex(index)];
-      ups[i] = both[gate.UpIndex(index)];
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * team.size();
-      if (i % kRun == 0 && index >= inner) break;
-      const auto bits = static_cast<uint16_t>(PackBf16x2(gate(gates[i], ups[i]), 0.0F));
-      if (index < inner) gated[index] = bits;
-    }
+  if (kCase != InputCase::kGeneral || params.prepare.vectors) {
+    GateVectors(gate, team, inner / kRun, reinterpret_cast<const float4*>(both),
+                reinterpret_cast<uint2*>(gated));
+  } else {
+    GateScalars(gate, team, inner, both, gated);
   }
 }
 
 template <OperandForm kForm, int kCaseIndex>
-__global__ void __launch_bounds__(kFfnThreads, 4)
+__global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
     GateAndPrepare(const __grid_constant__ GateParams params) {
-  __shared__ uint32_t maxima[kPrepareWarps];
+  __shared__ uint32_t maxima[kMostGateWarps];
   const PrepareParams& prepare = params.prepare;
   const Team team{prepare.row_warps_log2};
-  const int index = RowOf(team);
+  const int index = blockIdx.x * params.block_routes + team.index();
   const Route route = index < prepare.m ? params.routes[index] : Route{Route::kElsewhere, {}};
   const bool exists = route.row >= 0;
   WaitForPreviousKernel();
   // No sooner, or the second multiply would crowd onto the multiprocessors that the first left
   // free.
   LetNextKernelStart();
-  if (exists) GateRow(params, team, route.row);
+  if (exists) GateRow<InputCase{kCaseIndex}>(params, team, route.row);
   __syncthreads();
   WithPreparer<InputCase{kCaseIndex}>(prepare, route.row, exists, [&](auto preparer) {
     const uint32_t largest = preparer.Largest(maxima);

@@ -16,6 +16,7 @@ namespace blockgemm::gpu {
 
 // In a block of sort, gate or combine. Each has a thread for every route of a block or a token.
 inline constexpr int kFfnThreads = kPrepareWarps * kLanes;
+inline constexpr int kMostGateWarps = 32;   // Where a few long rows have a block each.
 inline constexpr int kCombinedColumns = 4;  // Of each thread.
 
 // Where sort has put a route.
@@ -52,6 +53,7 @@ struct GateParams {
   const float* first_product;
   uint16_t* gated;
   Gate gate;
+  int block_routes;
   bool measures;  // Find the call's largest magnitude, and prepare nothing yet.
 };
 

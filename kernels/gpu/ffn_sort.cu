@@ -11,6 +11,13 @@
 namespace blockgemm::gpu {
 namespace {
 
+BLOCKGEMM_DEVICE int WarpSum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += FromLane(value, Lane() ^ distance);
+  return value;
+}
+
 // One block's view of the routing.
 class Census {
  public:
@@ -25,6 +32,7 @@ class Census {
 
   // Counts each expert's routes: all, and those before `first`. For the whole block.
   BLOCKGEMM_DEVICE void Count(int first) const {
+#pragma unroll 1
     for (int i = threadIdx.x; i < 2 * experts(); i += kFfnThreads) rows_[i] = 0;
     __syncthreads();
 #pragma unroll 1
@@ -53,15 +61,21 @@ class Census {
     return FindTokenTile({.rows = rows_, .count = experts(), .tile_tokens = list.tokens}, tile);
   }
 
-  BLOCKGEMM_DEVICE Group GroupOf(int expert, const TileList& list) const {
+  // An expert's group in each product.
+  BLOCKGEMM_DEVICE void FindGroups(int expert, Group& first, Group& second) const {
+    const Divisor& first_tokens = params_.first_tiles.tokens;
+    const Divisor& second_tokens = params_.second_tiles.tokens;
     int rows = 0;
-    int tiles = 0;
+    int first_tiles = 0;
+    int second_tiles = 0;
+#pragma unroll 1
     for (int other = Lane(); other < expert; other += kLanes) {
       rows += rows_[other];
-      tiles += (rows_[other] + list.tokens.value() - 1) / list.tokens;
+      first_tiles += (rows_[other] + first_tokens.value() - 1) / first_tokens;
+      second_tiles += (rows_[other] + second_tokens.value() - 1) / second_tokens;
     }
-    return {expert, rows_[expert], FromLane(SumUpToLane(rows), kLanes - 1),
-            FromLane(SumUpToLane(tiles), kLanes - 1)};
+    first = {expert, rows_[expert], WarpSum(rows), WarpSum(first_tiles)};
+    second = {expert, first.rows, first.first_row, WarpSum(second_tiles)};
   }
 
  private:
@@ -125,11 +139,11 @@ __global__ void __launch_bounds__(kFfnThreads, 4) Sort(const __grid_constant__ S
     const int id = ids[own];
     Route route{id == -1 ? Route::kElsewhere : Route::kBadId, {}};
     if (census.IsExpert(id)) {
-      const Group group = census.GroupOf(id, params.first_tiles);
-      const int row = group.first_row + places[own];
-      preparer.Write(largest, id, WriterFor<kForm>(prepare, group, row, team.rank()),
-                     prepare.operands.multipliers + row);
-      route = {row, census.GroupOf(id, params.second_tiles)};
+      Group group;
+      census.FindGroups(id, group, route.group);
+      route.row = group.first_row + places[own];
+      preparer.Write(largest, id, WriterFor<kForm>(prepare, group, route.row, team.rank()),
+                     prepare.operands.multipliers + route.row);
     }
     if (team.rank() == 0) params.routes[first + own] = route;
   };

@@ -13,12 +13,12 @@ namespace {
 constexpr Gating kGatings[] = {Gating::kSilu, Gating::kGeluTanh, Gating::kClampedSwiglu};
 
 TEST(Sigmoid, KeepsItsBoundOverItsWholeRange) {
-  for (int step = -87 * 4096; step <= 100 * 4096; ++step) {
+  for (int step = -86 * 4096; step <= 100 * 4096; ++step) {
     const float value = static_cast<float>(step) / 4096;
     const double truth = 1 / (1 + std::exp(-double{value}));
     ASSERT_NEAR(Sigmoid(value), truth, 0x1p-21 * truth) << value;
   }
-  EXPECT_EQ(Sigmoid(-88), 0);
+  EXPECT_EQ(Sigmoid(-87), 0);
   EXPECT_EQ(Sigmoid(-INFINITY), 0);
   EXPECT_EQ(Sigmoid(INFINITY), 1);
 }
@@ -39,7 +39,7 @@ TEST(Gate, AgreesWithFloat64) {
       const float g = random.Normal() * random.PowerOfTwo(-20, 40);
       const float u = random.Normal() * 4;
       const double truth = reference::Gated(options, g, u);
-      // The exponential magnifies the rounding of its argument, which reaches 87.
+      // The exponential magnifies the rounding of its argument, which reaches 86.
       ASSERT_NEAR(gate(g, u), truth, 0x1p-15 * std::abs(truth) + 1e-30) << g << ", " << u;
     }
   }

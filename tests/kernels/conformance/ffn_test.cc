@@ -255,6 +255,7 @@ TEST(Ffn, TheExtremesOfEachSize) {
   check({.experts = kMaxMatrices, .k = 8, .inner = 2, .n = 2}, 3, kMaxTopK, kFewTactics);
   check({.experts = 2, .k = 9000, .inner = 8, .n = 4}, 5, 2, kSomeTactics);
   check({.experts = 2, .k = 8, .inner = 9000, .n = 4}, 5, 2, kSomeTactics);
+  check({.experts = 2, .k = 8, .inner = 2880, .n = 4}, 1, 2, kSomeTactics);
   // More routes than the blocks that sort them have teams.
   check({.experts = 40, .k = 16, .inner = 8, .n = 6}, 1500, 8, kFewTactics);
   // Too many experts to pad each to a wide tile.
