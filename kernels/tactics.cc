@@ -1,6 +1,7 @@
 #include "kernels/tactics.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "absl/strings/str_join.h"
@@ -21,6 +22,16 @@ void KeepOrder(std::vector<Tactic>& tactics, int order) {
 Problem ProblemOf(const Weight& weight, const Recipe& recipe, int64_t m, int64_t groups,
                   Accumulation accumulation) {
   return {weight.spec().shape, weight.wide_scales(), m, groups, recipe, accumulation};
+}
+
+Problem FfnProblemOf(const Weight& weight, int64_t rows, int64_t experts,
+                     Accumulation accumulation) {
+  rows = std::max<int64_t>(rows, 1);
+  experts = std::clamp<int64_t>(experts, 1, std::min(rows, weight.spec().shape.l));
+  // One standard deviation for each expert, if those past its first row fall at random.
+  const auto spread = static_cast<int64_t>(std::sqrt((rows - experts) * (experts - 1)));
+  return ProblemOf(weight, weight.spec().activation.recipe, std::min(rows + spread, kMaxM), experts,
+                   accumulation);
 }
 
 std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,

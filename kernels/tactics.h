@@ -17,6 +17,11 @@ namespace blockgemm {
 Problem ProblemOf(const Weight& weight, const Recipe& recipe, int64_t m, int64_t groups = 1,
                   Accumulation accumulation = Accumulation::kDefault);
 
+// One product of a feed-forward layer, where `experts` matrices receive `rows` rows between them.
+// Routing is uneven, so the problem has more rows than that: tiles should fit a busy expert.
+Problem FfnProblemOf(const Weight& weight, int64_t rows, int64_t experts,
+                     Accumulation accumulation = Accumulation::kDefault);
+
 // Backend::Tactics, less those that a batch-invariant weight cannot use: it keeps, at every m, the
 // order of summation that the heuristic chooses at 64 rows in one group. Never empty.
 std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,

@@ -77,6 +77,19 @@ TEST(Tactics, AnOrderOverridesTableAndHeuristic) {
   EXPECT_THAT(ChooseTactic(ListingBackend(), At(4), {.order = 7}).status(), IsInvalid("order 7"));
 }
 
+TEST(Tactics, ALayerPlansForItsBusierExperts) {
+  const auto weight = Must(
+      Must(OpenBackend("cpu"))->Load(*Must(Ones(ShapeOf(Format::kMxfp4, 1, 1, 32)).Source()), 1));
+  const auto planned = [&](int64_t rows, int64_t experts) {
+    const Problem problem = FfnProblemOf(*weight, rows, experts);
+    return std::pair<int, int>(problem.m, problem.groups);
+  };
+  EXPECT_EQ(planned(0, 0), std::pair(1, 1));
+  EXPECT_EQ(planned(4, 32), std::pair(4, 4));
+  EXPECT_EQ(planned(512, 1), std::pair(512, 1));
+  EXPECT_EQ(planned(512, 99), std::pair(512 + 121, 32));
+}
+
 TEST(Tuning, AFileServesOnlyItsDeviceAndBuild) {
   const std::string path = testing::TempDir() + "tuning-" + std::to_string(getpid()) + ".json";
   Problem weight_only = At(4);

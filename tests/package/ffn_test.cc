@@ -45,8 +45,7 @@ class FfnLibraryTest : public GpuTest, public ::testing::WithParamInterface<Form
   }
 
   std::vector<Tactic> TacticsOf(const gpu::PackedWeight& weight) const {
-    return gpu::Tactics(device_, ProblemOf(weight, weight.spec().activation.recipe,
-                                           kTokens * kOptions.top_k, weight.spec().shape.l));
+    return gpu::Tactics(device_, FfnProblemOf(weight, kTokens * kOptions.top_k, kMaxMatrices));
   }
 
   // Writes a new call to the device, and returns what it should give.

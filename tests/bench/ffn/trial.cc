@@ -88,8 +88,7 @@ absl::StatusOr<Trial> Trial::Start(Rig& rig, const Tokens& tokens) {
 }
 
 std::vector<Tactic> Trial::TacticsOf(const Weight& weight) const {
-  return gpu::Tactics(rig_.device, ProblemOf(weight, weight.spec().activation.recipe,
-                                             tokens_.routes, tokens_.touched));
+  return gpu::Tactics(rig_.device, FfnProblemOf(weight, tokens_.routes, tokens_.touched));
 }
 
 gpu::LaunchContext Trial::context() const {
