@@ -26,6 +26,19 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
+# The native kernels follow from the list, so it has to be spelled out. GPUs that `all` does not
+# name run sm_80's PTX.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "^all")
+  set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90a-real 100-real 120-real)
+elseif(CMAKE_CUDA_ARCHITECTURES STREQUAL native)
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+endif()
+
+# These let an H100 run code that is meant for other GPUs.
+option(BLOCKGEMM_HIP_ON_CUDA "Build the HIP back end's host code, on CUDA's runtime" OFF)
+option(BLOCKGEMM_CUBLASLT_ON_HOPPER "Treat Hopper as sm_100, where cuBLASLt serves" OFF)
+mark_as_advanced(BLOCKGEMM_HIP_ON_CUDA BLOCKGEMM_CUBLASLT_ON_HOPPER)
+
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know nvcc's flag for C++20.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

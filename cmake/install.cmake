@@ -46,7 +46,7 @@ set(vocabulary
 install_library(kernels
   HEADERS ${vocabulary} kernels/backend.h kernels/source.h kernels/tactics.h kernels/tuning.h
     kernels/formats/names.h)
-if(BLOCKGEMM_CUDA)
+if(BLOCKGEMM_CUDA OR BLOCKGEMM_HIP)
   install_header(kernels kernels/gpu/ffn.h)
   install_header(kernels kernels/gpu/gemm.h)
 endif()

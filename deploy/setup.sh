@@ -11,6 +11,7 @@ packages=(
   # The CMake package of prometheus-cpp looks for all of these, civetweb's program too.
   prometheus-cpp-dev civetweb libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
   libgtest-dev libgmock-dev libboost-context-dev libopenblas-dev
+  "$@"  # What one make target needs besides.
 )
 
 if ! command -v apt-get >/dev/null; then

@@ -3,6 +3,8 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/cublaslt.h"
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/entry_points.h"
 #include "kernels/status.h"
 
@@ -29,6 +31,10 @@ absl::StatusOr<Device> DescribeDevice(int ordinal) {
   BLOCKGEMM_RETURN_IF_ERROR(Check(error, "load a kernel"));
   // Code that the driver compiled from an older generation's PTX has none of this one's features.
   if (code.ptxVersion / 10 != properties.major) device.architecture = kOldestArchitecture;
+  if constexpr (kHasCublasLt) {
+    device.has_cublaslt =
+        device.architecture / 10 == kCublasLtArchitecture / 10 && OpenCublasLt(ordinal);
+  }
   return device;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/gpu/native.h"
+
 namespace blockgemm::gpu {
 namespace {
 
@@ -185,6 +187,7 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
   if (variant.family == Family::kShortRows) {
     return (kLaunch + ShortRowsTime(device, variant, schedule, problem)) / 1000;
   }
+  if (variant.takes_codes()) return NativeMicroseconds(device, variant, schedule, problem);
   const Packing packing = PackingOf(problem.shape.format);
   const Load load = variant.family == Family::kWgmma
                         ? WgmmaLoad(device, variant, schedule, packing)

@@ -11,6 +11,13 @@
 
 namespace blockgemm::gpu {
 
+BLOCKGEMM_DEVICE void Spread(const uint4& vector, uint32_t* words) {
+  words[0] = vector.x;
+  words[1] = vector.y;
+  words[2] = vector.z;
+  words[3] = vector.w;
+}
+
 // A lane's 32 values of two rows, with their scales.
 template <Packing kPacking>
 struct Fragment {
@@ -46,10 +53,7 @@ struct Fragment {
       const uint4 vector =
           kSwizzled ? load(block + (place.codes ^ piece % 2 * 64) + piece / 2 * 8 * kTileK)
                     : load(block + place.codes + piece * kLanes * 16);
-      words[piece * 4] = vector.x;
-      words[piece * 4 + 1] = vector.y;
-      words[piece * 4 + 2] = vector.z;
-      words[piece * 4 + 3] = vector.w;
+      Spread(vector, words + piece * 4);
     }
     ReadScales(block, place);
   }
@@ -75,6 +79,11 @@ BLOCKGEMM_DEVICE constexpr uint32_t InBothHalves(uint32_t bits) { return bits * 
 
 BLOCKGEMM_DEVICE constexpr uint32_t PowerOfTwoBf16x2(int exponent) {
   return InBothHalves((exponent + 127) << 7);
+}
+
+// Four drops as E8M0 scales of at most 1. Those past its range become its least, 2^-127.
+BLOCKGEMM_DEVICE uint32_t DropsToE8M0(uint32_t drops) {
+  return ~drops & (~drops >> 7 & 0x01010101) * 0x7F;
 }
 
 // Nibbles i and i + 4, times 2^-126. The multiply copies a nibble to two places at once: one puts

@@ -1,4 +1,5 @@
 #include "absl/strings/str_cat.h"
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/entry_points.h"
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/kernel_table.h"
@@ -19,7 +20,7 @@ absl::Status LoadKernel(const Device& device, const void* kernel) {
 
 absl::Status LoadPreparingKernel(const Device& device, const void* kernel, OperandForm form) {
   BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, kernel));
-  if (form == OperandForm::kBf16Rows) return absl::OkStatus();
+  if (form == OperandForm::kBf16Rows || form == OperandForm::kCodes) return absl::OkStatus();
   // A multiprocessor must drain before it can give more of its L1 to shared memory. With that
   // settled beforehand, wgmma blocks can start beside prepare's.
   return Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -33,6 +34,7 @@ absl::Status LoadKernels(const Device& device) {
   for (const auto kernel_for : {PrepareKernel, SortKernel, GateKernel}) {
     for (int index = 0; index < kOperandForms * kInputCases; ++index) {
       const auto form = static_cast<OperandForm>(index / kInputCases);
+      if (!IsCompiled(form)) continue;
       const void* kernel = kernel_for(form, static_cast<InputCase>(index % kInputCases));
       BLOCKGEMM_RETURN_IF_ERROR(LoadPreparingKernel(device, kernel, form));
     }

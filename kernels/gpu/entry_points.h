@@ -25,5 +25,8 @@ template <Packing kPacking>
 const void* ShortRowsKernel(int tile, InputCase input_case);
 template <Packing kPacking, Unit kUnit>
 const void* WgmmaKernel(int tile, InputCase input_case);
+template <Packing kPacking, Unit kUnit>
+const void* ScaledKernel(int tile, InputCase input_case);
+const void* FinishSumsKernel();
 
 }  // namespace blockgemm::gpu

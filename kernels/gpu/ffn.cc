@@ -167,7 +167,7 @@ absl::Status EnqueueGate(const Device& device, OperandForm form, GateParams para
 
 absl::Status EnqueueMultiply(Product product, bool waits_for_tiles, void* stream) {
   product.params.waits_for_tiles = waits_for_tiles;
-  return Enqueue(product.kernel, product.launch, &product.params, stream);
+  return EnqueueProduct(product, stream);
 }
 
 absl::Status EnqueueCombine(int64_t tokens, CombineParams params, bool starts_early, void* stream) {

@@ -114,7 +114,8 @@ BLOCKGEMM_DEVICE void PrefetchAndListTiles(const SortParams& params, const Censu
 }
 
 template <OperandForm kForm, int kCaseIndex>
-__global__ void __launch_bounds__(kFfnThreads, 4) Sort(const __grid_constant__ SortParams params) {
+__global__ void __launch_bounds__(kFfnThreads, InputCase{kCaseIndex} == InputCase::kGeneral ? 3 : 4)
+    Sort(const __grid_constant__ SortParams params) {
   __shared__ uint32_t maxima[kPrepareWarps];
   __shared__ int ids[kFfnThreads];
   __shared__ int places[kFfnThreads];

@@ -59,6 +59,17 @@ struct ColumnPair {
   float2 bias;
 };
 
+// Columns past the last repeat it.
+BLOCKGEMM_DEVICE ColumnPair LoadColumns(const FinishParams& finish, const TokenTile& tile,
+                                        int column) {
+  const int64_t first = int64_t{tile.matrix} * finish.n + min(column, finish.n - 1);
+  const int64_t second = first + (column + 1 < finish.n);
+  ColumnPair columns{
+      column, {finish.column_multipliers[first], finish.column_multipliers[second]}, {}};
+  if (finish.bias != nullptr) columns.bias = {finish.bias[first], finish.bias[second]};
+  return columns;
+}
+
 // Finishes a lane's outputs, in quads as a matrix instruction leaves them: x and y for the first
 // column of two tokens, z and w for the second.
 template <OutputCase kCase>
@@ -140,6 +151,18 @@ BLOCKGEMM_DEVICE void WithFinisher(const FinishParams& params, const TokenTile& 
   WithOutputCase<kGeneral>(params, [&]<OutputCase kCase>(Output<kCase>) {
     body(Finisher<kCase>(params, tile, columns, gain));
   });
+}
+
+// Finishes 16 columns of one octet, for a kernel that has loaded none of the factors beforehand.
+BLOCKGEMM_DEVICE void FinishOctet(const MultiplyParams& params, const TokenTile& tile,
+                                  int first_column, int octet, const float4& sums) {
+  const int token = octet * 8 + MmaLane() % 4 * 2;
+  if (token >= tile.tokens) return;
+  const float* multipliers = params.prepare.operands.multipliers + tile.first_row;
+  const float2 row_multipliers = {multipliers[token], multipliers[min(token + 1, tile.tokens - 1)]};
+  WithFinisher(params.finish, tile,
+               LoadColumns(params.finish, tile, first_column + MmaLane() / 4 * 2), 1.0F,
+               [&](auto finisher) { finisher.Octet(octet, row_multipliers, sums); });
 }
 
 }  // namespace blockgemm::gpu

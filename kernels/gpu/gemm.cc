@@ -61,7 +61,7 @@ absl::Status Gemm(const Device& device, const PackedWeight& weight, const Tactic
                                          {.rows = even ? nullptr : group_rows}, context));
   BLOCKGEMM_RETURN_IF_ERROR(
       EnqueuePrepare(device, variant, product.params.prepare, context.stream));
-  return Enqueue(product.kernel, product.launch, &product.params, context.stream);
+  return EnqueueProduct(product, context.stream);
 }
 
 }  // namespace blockgemm::gpu

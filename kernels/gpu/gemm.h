@@ -21,7 +21,8 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   int64_t memory_bytes = 0;
-  int wave_lanes = 32;  // Lanes that run a matrix instruction together.
+  int wave_lanes = 32;        // Lanes that run a matrix instruction together.
+  bool has_cublaslt = false;  // It serves some formats here, whose weights then lie as it needs.
 };
 
 // Describes GPU `ordinal`, makes it current and loads every kernel onto it. NOT_FOUND if it or its

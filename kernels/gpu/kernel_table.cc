@@ -3,24 +3,40 @@
 #include <array>
 #include <utility>
 
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/entry_points.h"
+#include "kernels/gpu/scaled_tiles.h"
 
 namespace blockgemm::gpu {
 namespace {
 
+template <Packing kPacking, Unit kUnit>
+const void* NativeKernel(const Variant& variant, InputCase input_case) {
+  if constexpr (kHasWgmma && kUnit != Unit::kE2M1 && IsCompiled(kWgmmaTiles[0], kPacking, kUnit)) {
+    if (variant.family == Family::kWgmma)
+      return WgmmaKernel<kPacking, kUnit>(variant.tile, input_case);
+  }
+  if constexpr (kScaledArchitecture != 0 && HasScaledKernel(kScaledArchitecture, kPacking, kUnit)) {
+    if (variant.family == Family::kScaled)
+      return ScaledKernel<kPacking, kUnit>(variant.tile, input_case);
+  }
+  if constexpr (kHasCublasLt) return FinishSumsKernel();
+  return nullptr;
+}
+
 template <Packing kPacking>
 const void* KernelOf(const Variant& variant, InputCase input_case) {
-#ifdef BLOCKGEMM_WGMMA
-  if (variant.family == Family::kShortRows)
-    return ShortRowsKernel<kPacking>(variant.tile, input_case);
-  if constexpr (HasE4M3Decoder(kPacking)) {
-    if (variant.unit == Unit::kE4M3)
-      return WgmmaKernel<kPacking, Unit::kE4M3>(variant.tile, input_case);
+  if constexpr (kHasWgmma && !IsPlain(kPacking)) {
+    if (variant.family == Family::kShortRows)
+      return ShortRowsKernel<kPacking>(variant.tile, input_case);
   }
-  if (variant.family == Family::kWgmma)
-    return WgmmaKernel<kPacking, Unit::kBf16>(variant.tile, input_case);
-#endif
-  return PortableKernel<kPacking>(variant.tile, input_case);
+  if constexpr (kHasCublasLt || !IsPlain(kPacking)) {
+    if (variant.family == Family::kPortable)
+      return PortableKernel<kPacking>(variant.tile, input_case);
+  }
+  if (variant.unit == Unit::kBf16) return NativeKernel<kPacking, Unit::kBf16>(variant, input_case);
+  if (variant.unit == Unit::kE4M3) return NativeKernel<kPacking, Unit::kE4M3>(variant, input_case);
+  return NativeKernel<kPacking, Unit::kE2M1>(variant, input_case);
 }
 
 template <size_t... kIndex>

@@ -5,6 +5,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/formats/codec.h"
+#include "kernels/gpu/compiled.h"
 #include "kernels/segments.h"
 
 namespace blockgemm::gpu {
@@ -75,21 +76,53 @@ void Scatter(const BlockLayout& layout, const PaddedRow& row, int64_t index, int
   }
 }
 
+// Copies row `index` of a slab as it is, but for its drops. Those that E8M0 cannot hold become
+// zeros.
+void StorePlain(const PlainLayout& layout, ScaleType scale_type, PaddedRow& row, int index,
+                PackedSlab& packed) {
+  for (int i = 0; i < layout.row_scales; ++i) {
+    int scale = row.scales[i];
+    if (scale_type == ScaleType::kE8M0) scale = 127 - scale;
+    if (scale < 0) std::ranges::fill(row.CodesUnder(i), 0);
+    // The units read an E4M3 scale without its sign, which only -0 has.
+    packed.plain_scales[TiledScaleOffset(index, i, layout.row_scales)] = std::max(scale, 0) & 0x7F;
+  }
+  std::ranges::copy(row.codes, packed.blocks.begin() + int64_t{index} * layout.pitch);
+}
+
+// With room for either layout, so that a weight's size does not depend on the GPU.
+int64_t PaddedRows(const WeightShape& shape) {
+  const int64_t unit = MayLiePlain(shape) ? kPlainRows : kBlockRows;
+  return CeilDiv(shape.n, unit) * unit;
+}
+
 int64_t BlockRowBytes(const WeightShape& shape) {
   return CeilDiv<int64_t>(shape.k, kTileK) * LayoutOf(PackingOf(shape.format)).bytes();
 }
 
 }  // namespace
 
+bool MayLiePlain(const WeightShape& shape) {
+  const bool per_tensor = shape.format == Format::kFp8Tensor && shape.element == Element::kE4M3;
+  return kHasCublasLt && shape.l == 1 &&
+         (shape.format == Format::kNvfp4 || shape.format == Format::kMxfp8 || per_tensor);
+}
+
+Packing PackingOn(const Device& device, const WeightShape& shape) {
+  if (!device.has_cublaslt || !MayLiePlain(shape)) return PackingOf(shape.format);
+  if (shape.format == Format::kNvfp4) return Packing::kPlainNvfp4;
+  return shape.format == Format::kMxfp8 ? Packing::kPlainMxfp8 : Packing::kPlainFp8;
+}
+
 PackedOffsets::PackedOffsets(const WeightSpec& spec)
     : block_row_bytes(BlockRowBytes(spec.shape)),
-      matrix_bytes(CeilDiv<int64_t>(spec.shape.n, kBlockRows) * block_row_bytes),
+      matrix_bytes(PaddedRows(spec.shape) / kBlockRows * block_row_bytes),
       multipliers(spec.shape.l * matrix_bytes),
       bias(multipliers + spec.shape.l * spec.shape.n * 4),
       input_scales(bias + std::ssize(spec.bias) * 4),
       total(input_scales + std::ssize(spec.activation.input_scale.values) * 4) {}
 
-void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed) {
+void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed, bool plain) {
   const WeightShape& shape = spec.shape;
   const Packing packing = PackingOf(shape.format);
   const BlockLayout layout = LayoutOf(packing);
@@ -99,7 +132,11 @@ void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed
   const int64_t scale_count = ScalesPerRow(shape.format, shape.k);
   const int64_t block_row_bytes = BlockRowBytes(shape);
 
-  packed.blocks.assign(CeilDiv<int64_t>(slab.rows, kBlockRows) * block_row_bytes, 0);
+  static_assert(kSlabRows == kPlainRows);
+  const PlainLayout plain_layout(packing, slab.rows, static_cast<int>(k_tiles));
+  packed.blocks.assign(
+      plain ? plain_layout.scales : CeilDiv<int64_t>(slab.rows, kBlockRows) * block_row_bytes, 0);
+  packed.plain_scales.assign(plain ? kSlabRows * plain_layout.row_scales : 0, 0);
   packed.multipliers.resize(slab.rows);
   packed.wide_scales = false;
 
@@ -112,14 +149,18 @@ void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed
       std::copy_n(slab.scales.data() + r * scale_count, scale_count, row.scales.data());
     }
     if (scale_type == ScaleType::kE8M0) multiplier = StoreAsDrops(shape.element, row);
-    if (scale_type == ScaleType::kE4M3) StoreWithoutSubnormals(row);
+    if (scale_type == ScaleType::kE4M3 && !plain) StoreWithoutSubnormals(row);
     if (packing == Packing::kFp8) multiplier *= ScaleAt(scale_type, slab.scales.data(), r);
     if (packing == Packing::kMxfp4) {
       packed.wide_scales |= std::ranges::max(row.scales) > kMaxFoldedDrop;
     }
     packed.multipliers[r] = multiplier;
-    Scatter(layout, row, r % kBlockRows, k_tiles,
-            packed.blocks.data() + r / kBlockRows * block_row_bytes);
+    if (plain) {
+      StorePlain(plain_layout, scale_type, row, static_cast<int>(r), packed);
+    } else {
+      Scatter(layout, row, r % kBlockRows, k_tiles,
+              packed.blocks.data() + r / kBlockRows * block_row_bytes);
+    }
   }
 
   if (!layout.float_scale) return;

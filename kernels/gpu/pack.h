@@ -4,10 +4,15 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/gpu/gemm.h"
 #include "kernels/gpu/packed_layout.h"
 #include "kernels/weight.h"
 
 namespace blockgemm::gpu {
+
+// Whether cuBLASLt could serve the weight, on some GPU that this build has kernels for.
+bool MayLiePlain(const WeightShape& shape);
+Packing PackingOn(const Device& device, const WeightShape& shape);
 
 // Where the parts of a weight lie in its one allocation, in bytes. The blocks come first.
 struct PackedOffsets {
@@ -27,12 +32,14 @@ struct PackedOffsets {
 };
 
 struct PackedSlab {
-  std::vector<uint8_t> blocks;
+  std::vector<uint8_t> blocks;  // Or a plain weight's codes.
+  std::vector<uint8_t> plain_scales;
   std::vector<float> multipliers;
   bool wide_scales = false;
 };
 
 // Reuses the memory of `packed`.
-void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed);
+void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed,
+              bool plain = false);
 
 }  // namespace blockgemm::gpu

@@ -16,6 +16,11 @@
 //   codes   [warp 4][row 2][g 8][unit (4i + j) ^ g][t 4][4 bytes]    k = 32t + 8j + 4i and on
 //
 // A lane that loads whole units then owns values 8t to 8t + 7 of every 32. One scale covers all.
+//
+// A weight that cuBLASLt is to read has no blocks. It lies plain, padded to 128 rows and values:
+//
+//   codes   [row][k]
+//   scales  in tiles of 128 rows by 4 blocks, as TiledScaleOffset says
 #pragma once
 
 #include <cstdint>
@@ -31,8 +36,28 @@ inline constexpr int kTileK = 128;
 inline constexpr int kLaneK = 32;
 
 // Formats that differ only in their multipliers share a packing, and so a decoder.
-enum class Packing : uint8_t { kMxfp4, kNvfp4, kMxfp8, kFp8Block, kFp8 };
-inline constexpr int kPackings = 5;
+enum class Packing : uint8_t {
+  kMxfp4,
+  kNvfp4,
+  kMxfp8,
+  kFp8Block,
+  kFp8,
+  kPlainNvfp4,
+  kPlainMxfp8,
+  kPlainFp8
+};
+inline constexpr int kPackings = 8;
+
+BLOCKGEMM_HOST_DEVICE constexpr bool IsPlain(Packing packing) {
+  return packing >= Packing::kPlainNvfp4;
+}
+
+// The packing in blocks that holds the same formats.
+BLOCKGEMM_HOST_DEVICE constexpr Packing Blocked(Packing packing) {
+  if (packing == Packing::kPlainNvfp4) return Packing::kNvfp4;
+  if (packing == Packing::kPlainMxfp8) return Packing::kMxfp8;
+  return packing == Packing::kPlainFp8 ? Packing::kFp8 : packing;
+}
 
 constexpr bool HasE4M3Decoder(Packing packing) {
   return packing != Packing::kNvfp4 && packing != Packing::kMxfp8;
@@ -57,6 +82,14 @@ struct BlockLayout {
     return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 128 : 0);
   }
 
+  // Within a block that is not swizzled.
+  BLOCKGEMM_HOST_DEVICE constexpr int PieceOffset(int warp, int piece, int lane) const {
+    return warp * warp_code_bytes() + (piece * kLanes + lane) * 16;
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int ScaleOffset(int warp, int lane) const {
+    return code_bytes() + (warp * kLanes + lane) * 2 * row_scales;
+  }
+
   BLOCKGEMM_HOST_DEVICE constexpr bool swizzled() const { return float_scale; }
 
   // Where word `word` of a lane's row 0 or 1 stands among the words that it loads. Unswizzled FP8
@@ -76,10 +109,30 @@ struct BlockLayout {
 };
 
 BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutOf(Packing packing) {
+  packing = Blocked(packing);
   if (packing == Packing::kMxfp4) return {4, 1, false};
   if (packing == Packing::kNvfp4) return {4, 2, false};
   if (packing == Packing::kMxfp8) return {8, 1, false};
   return {8, 0, packing == Packing::kFp8Block};
+}
+
+inline constexpr int kPlainRows = 128;
+
+struct PlainLayout {
+  BLOCKGEMM_HOST_DEVICE constexpr PlainLayout(Packing packing, int64_t n, int k_tiles)
+      : pitch(k_tiles * 4 * LayoutOf(packing).row_words * 4),
+        row_scales(k_tiles * 4 * LayoutOf(packing).row_scales),
+        scales(CeilDiv<int64_t>(n, kPlainRows) * kPlainRows * pitch) {}
+
+  int pitch;       // Bytes of codes in a row.
+  int row_scales;  // A multiple of 4.
+  int64_t scales;  // Where they start.
+};
+
+// The layout 128x4 of docs/formats.md, for rows of `row_scales` one-byte scales.
+BLOCKGEMM_HOST_DEVICE constexpr int64_t TiledScaleOffset(int row, int scale, int row_scales) {
+  return int64_t{row / 128} * 128 * row_scales + scale / 4 * 512 + row % 32 * 16 +
+         row % 128 / 32 * 4 + scale % 4;
 }
 
 // An MX scale is stored as its drop: how many binades it lies below the largest scale in its row,

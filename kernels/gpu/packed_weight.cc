@@ -59,6 +59,9 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
   BLOCKGEMM_RETURN_IF_ERROR(weight->Allocate());
   auto* const base = static_cast<uint8_t*>(weight->data_);
   const PackedOffsets offsets(spec);
+  const Packing packing = PackingOn(device, spec.shape);
+  const PlainLayout plain(packing, spec.shape.n,
+                          static_cast<int>(CeilDiv<int64_t>(spec.shape.k, kTileK)));
 
   struct Worker {
     PackedSlab packed;
@@ -68,11 +71,16 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
   std::atomic<bool> wide_scales = false;
   BLOCKGEMM_RETURN_IF_ERROR(ForEachSlab(source, threads, [&](const WeightSlab& slab, int thread) {
     auto& [packed, uploader] = workers[thread];
-    PackSlab(spec, slab, packed);
+    PackSlab(spec, slab, packed, IsPlain(packing));
     if (packed.wide_scales) wide_scales = true;
     const int64_t first_row = slab.matrix * spec.shape.n + slab.first_row;
-    BLOCKGEMM_RETURN_IF_ERROR(uploader.Copy(device.ordinal, packed.blocks,
-                                            base + offsets.Blocks(slab.matrix, slab.first_row)));
+    const int64_t start =
+        IsPlain(packing) ? first_row * plain.pitch : offsets.Blocks(slab.matrix, slab.first_row);
+    BLOCKGEMM_RETURN_IF_ERROR(uploader.Copy(device.ordinal, packed.blocks, base + start));
+    if (IsPlain(packing)) {
+      BLOCKGEMM_RETURN_IF_ERROR(uploader.Copy(device.ordinal, packed.plain_scales,
+                                              base + plain.scales + first_row * plain.row_scales));
+    }
     return uploader.Copy(device.ordinal, packed.multipliers,
                          base + offsets.multipliers + first_row * 4);
   }));

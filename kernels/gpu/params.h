@@ -32,9 +32,16 @@ struct Groups {
   const TokenTile* tiles;  // In a feed-forward layer: every tile, in place of the counts.
 };
 
-// How prepare lays X out. operands.cuh draws each.
-enum class OperandForm : uint8_t { kBf16Rows, kBf16Tiles, kE4M3Tiles };
-inline constexpr int kOperandForms = 3;
+// How prepare lays X out. operands.cuh and codes.cuh draw them.
+enum class OperandForm : uint8_t { kBf16Rows, kBf16Tiles, kE4M3Tiles, kCodes };
+inline constexpr int kOperandForms = 4;
+
+// How kCodes departs from the natural order, within a tile of K and its four runs of 32 values.
+struct CodeOrder {
+  bool evens_first : 1;   // A run of FP8 has its even words first, as in the packed weight.
+  bool by_lane : 1;       // Quarter 0 of each run comes first, then quarter 1, and so on.
+  bool tiled_scales : 1;  // Scales go to Operands::block_scales, as TiledScaleOffset says.
+};
 
 struct Operands {
   uint8_t* values;
@@ -62,8 +69,8 @@ BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recip
 // A kernel that prepares its own tokens has versions for weight-only calls and for its weights' own
 // format of Q.
 constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
-  const bool foreign =
-      input_case < InputCase::kUnquantized && PackingOf(static_cast<Format>(input_case)) != packing;
+  const bool foreign = input_case < InputCase::kUnquantized &&
+                       PackingOf(static_cast<Format>(input_case)) != Blocked(packing);
   return foreign ? InputCase::kGeneral : input_case;
 }
 
@@ -88,6 +95,7 @@ struct PrepareParams {
   bool vectors;  // X is 16-bit, and every row is whole, aligned 16-byte vectors.
   Recipe recipe;
   ScaleKind given_kind;
+  CodeOrder code_order;
   float given_scale;
   const float* given_scales;  // One per matrix, in place of given_scale.
   const uint8_t* x_scales;
@@ -144,6 +152,7 @@ struct MultiplyParams {
   int stages;
   int early_stages;  // Stages of weights that are requested before X is ready.
   Walk walk;
+  const float* sums;  // For FinishSums alone: [m, row_tiles * kPlainRows].
 };
 
 }  // namespace blockgemm::gpu

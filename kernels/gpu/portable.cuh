@@ -15,6 +15,7 @@
 #include "kernels/gpu/finish.cuh"
 #include "kernels/gpu/groups.cuh"
 #include "kernels/gpu/multiply_tile.cuh"
+#include "kernels/gpu/plain.cuh"
 #include "kernels/gpu/prepare.cuh"
 
 namespace blockgemm::gpu {
@@ -36,11 +37,13 @@ class PortableWarp {
     blocks_ = params.blocks +
               int64_t{tile.matrix * params.row_blocks + row_block} * params.block_row_bytes;
     warp_in_block_ = first_row % kBlockRows / kWarpRows;
+    first_row_ = row_block * kBlockRows + first_row % kBlockRows;
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) Request(i, min(part_ + i * parts(), k_tiles() - 1));
+      // Early, because these are as cold as the weights.
 #pragma unroll
     for (int r = 0; r < kTile.warp_tiles; ++r)
-      LoadColumns(r, first_row + r * kWarpRows + MmaLane() / 4 * 2);
+      columns_[r] = LoadColumns(params.finish, tile, first_row + r * kWarpRows + MmaLane() / 4 * 2);
   }
 
   // `operands` starts at the tile's first token.
@@ -52,11 +55,12 @@ class PortableWarp {
       row_multipliers_[octet] = {operands.multipliers[Token(octet, MmaLane() % 4 * 2)],
                                  operands.multipliers[Token(octet, MmaLane() % 4 * 2 + 1)]};
     }
+    // Without a condition of its own this loop merges with the next, which then is not unrolled.
 #pragma unroll 1
-    for (int k_tile = part_;;) {
+    for (int k_tile = part_; k_tile < k_tiles();) {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i, k_tile += parts()) {
-        if (k_tile >= k_tiles()) return;
+        if (i > 0 && k_tile >= k_tiles()) return;
         MultiplyTile(
             Decoder<kPacking>{params_.element}, ahead_[i], sums_,
             [&](int octet, int j) { return (x_[octet] + k_tile * kTileChunks)[j * 4]; },
@@ -108,26 +112,21 @@ class PortableWarp {
   BLOCKGEMM_DEVICE void Request(int slot, int k_tile) {
 #pragma unroll
     for (int r = 0; r < kTile.warp_tiles; ++r) {
-      ahead_[slot][r].Read(blocks_ + static_cast<uint32_t>(k_tile * Weights::kBlockBytes),
-                           Weights::PlaceIn(warp_in_block_ + r),
-                           [](const uint8_t* address) { return LoadStreaming(address); });
+      if constexpr (IsPlain(kPacking)) {
+        ReadPlain(params_, first_row_ + r * kWarpRows, k_tile, ahead_[slot][r]);
+      } else {
+        ahead_[slot][r].Read(blocks_ + static_cast<uint32_t>(k_tile * Weights::kBlockBytes),
+                             Weights::PlaceIn(warp_in_block_ + r),
+                             [](const uint8_t* address) { return LoadStreaming(address); });
+      }
     }
-  }
-
-  // Early, because these are as cold as the weights.
-  BLOCKGEMM_DEVICE void LoadColumns(int r, int column) {
-    const FinishParams& finish = params_.finish;
-    const int64_t first = int64_t{tile_.matrix} * finish.n + min(column, finish.n - 1);
-    const int64_t second = first + (column + 1 < finish.n);
-    columns_[r] = {
-        column, {finish.column_multipliers[first], finish.column_multipliers[second]}, {}};
-    if (finish.bias != nullptr) columns_[r].bias = {finish.bias[first], finish.bias[second]};
   }
 
   const MultiplyParams& params_;
   TokenTile tile_;
   int part_;
   int warp_in_block_;
+  int first_row_;
   const uint8_t* blocks_;
   const uint4* x_[kTile.octets];
   Weights ahead_[kAhead][kTile.warp_tiles];

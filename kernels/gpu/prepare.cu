@@ -16,8 +16,9 @@ BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
   }
 }
 
+// With four blocks to a multiprocessor, writing codes would spill.
 template <OperandForm kForm, int kCaseIndex>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kForm == OperandForm::kCodes ? 3 : 4)
     Prepare(const __grid_constant__ PrepareParams params) {
   __shared__ uint32_t shared[kPrepareWarps];
   LetNextKernelStart();

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "kernels/formats/recipe.h"
+#include "kernels/gpu/codes.cuh"
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/operands.cuh"
 #include "kernels/gpu/params.h"
 #include "kernels/gpu/primitives.cuh"
@@ -196,10 +198,23 @@ class RowPreparer {
   template <typename Writer>
   BLOCKGEMM_DEVICE Chunk Convert(const Recipe& recipe, const GlobalScale& global, float gain,
                                  const typename Reader::Held& held) const {
+    constexpr bool kWritesCodes = std::is_same_v<Writer, CodeWriter>;
     Chunk chunk = reader_.Unpack(held);
     if (recipe.quantizes && !has_codes()) {
       const float largest = LargestOfBlock(recipe, FloatFromBits(reader_.Largest(held)));
-      ApplyScale<Writer::kRoundsToE4M3>(recipe, ScaleOfBlock(recipe, global, largest), gain, chunk);
+      const BlockScale block = ScaleOfBlock(recipe, global, largest);
+      if constexpr (kWritesCodes) {
+        ApplyScale<true>(recipe, {block.encode, 1.0F, block.divides}, 1.0F, chunk);
+        chunk.scale = block.decode * gain;
+      } else {
+        ApplyScale<Writer::kRoundsToE4M3>(recipe, block, gain, chunk);
+      }
+    } else if constexpr (kWritesCodes) {
+      // Back to the codes that came, exactly. They take over the sign of a negative scale.
+      const float scale = fabsf(chunk.scale);
+#pragma unroll
+      for (float& value : chunk.values) value = scale == 0.0F ? 0.0F : value / scale;
+      chunk.scale = scale * gain;
     } else {
 #pragma unroll
       for (float& value : chunk.values) value *= gain;
@@ -231,6 +246,8 @@ BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group,
                                 int rank) {
   if constexpr (kForm == OperandForm::kBf16Rows) {
     return RowWriter(params.operands, params.k_tiles, row, rank);
+  } else if constexpr (kForm == OperandForm::kCodes) {
+    return CodeWriter(params, row, rank);
   } else {
     const Divisor& tokens = params.groups.tile_tokens;
     const int tile = (row - group.first_row) / tokens;
@@ -246,10 +263,17 @@ BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group,
 template <OperandForm kForm, int kCaseIndex>
 struct Version {};
 
+template <OperandForm kForm, int kCaseIndex, typename KernelOf>
+const void* IfCompiled(KernelOf kernel_of) {
+  if constexpr (IsCompiled(kForm)) return kernel_of(Version<kForm, kCaseIndex>());
+  return nullptr;
+}
+
 template <typename KernelOf, int... kIndex>
 auto EveryVersion(KernelOf kernel_of, std::integer_sequence<int, kIndex...> /*unused*/) {
-  return std::array{kernel_of(
-      Version<static_cast<OperandForm>(kIndex / kInputCases), kIndex % kInputCases>())...};
+  return std::array{
+      IfCompiled<static_cast<OperandForm>(kIndex / kInputCases), kIndex % kInputCases>(
+          kernel_of)...};
 }
 
 // `kernel_of` maps a Version to its kernel.

@@ -5,8 +5,10 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/entry_points.h"
 #include "kernels/gpu/kernel_table.h"
+#include "kernels/gpu/native.h"
 #include "kernels/gpu/pack.h"
 #include "kernels/status.h"
 
@@ -178,7 +180,7 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
   const bool even = grouping.rows == nullptr && grouping.tiles == nullptr;
   const FinishParams finish = DescribeOutput(weight, options, rows);
   const PrepareParams input = DescribeInput(weight, options, rows);
-  const Packing packing = PackingOf(shape.format);
+  const Packing packing = PackingOn(device, shape);
   const Variant& variant = Takes(asked, packing, input, finish) ? asked : *asked.stand_in;
   const Schedule schedule(device, variant, problem, even,
                           finish.output_case != OutputCase::kGeneral);
@@ -222,8 +224,17 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
   launch.threads = schedule.threads;
   launch.shared_bytes = schedule.shared_bytes;
   launch.starts_early = !variant.fused() && device.architecture >= 90;
-  return Product{MultiplyKernel(variant, packing, params.prepare.input_case), launch, params,
-                 static_cast<int>(schedule.token_tiles)};
+  Product product{MultiplyKernel(variant, packing, params.prepare.input_case), launch, params,
+                  static_cast<int>(schedule.token_tiles)};
+  if (variant.takes_codes()) ArrangeNative(device, variant, packing, workspace, scratch, product);
+  return product;
+}
+
+absl::Status EnqueueProduct(Product& product, void* stream) {
+  if constexpr (kHasCublasLt) {
+    if (product.library) BLOCKGEMM_RETURN_IF_ERROR(EnqueueLt(*product.library, stream));
+  }
+  return Enqueue(product.kernel, product.launch, &product.params, stream);
 }
 
 // Gives a thread as few chunks as it can without putting two blocks on a multiprocessor, which

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/statusor.h"
+#include "kernels/cuda/cublaslt.h"
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/gpu/schedule.h"
@@ -26,7 +28,10 @@ struct Product {
   Launch launch;
   MultiplyParams params;
   int token_tiles;
+  std::optional<LtProduct> library;  // If it multiplies, `kernel` only finishes its sums.
 };
+
+absl::Status EnqueueProduct(Product& product, void* stream);
 
 absl::Status CheckTactic(const Device& device, const Tactic& tactic, const Problem& problem);
 

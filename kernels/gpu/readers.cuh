@@ -11,7 +11,7 @@ namespace blockgemm::gpu {
 
 struct Chunk {
   float values[kChunkK];
-  float scale;  // A float32 block scale, which is applied to sums and not to operands.
+  float scale;  // The block's. One of float32 is applied to sums, and so is not in the values.
 };
 
 BLOCKGEMM_DEVICE float LoadFloat(DType type, const void* array, int64_t index) {
@@ -106,7 +106,7 @@ class GeneralReader {
                                 row_ * ScalesPerRow(recipe.format, params_.k) + block);
     const bool exact = format.scale_type != ScaleType::kF32;  // In bf16, once multiplied in.
     const uint8_t* codes = params_.x + row_ * CodeBytesPerRow(recipe.element, params_.k);
-    Chunk chunk{{}, exact ? 1.0F : scale};
+    Chunk chunk{{}, scale};
 #pragma unroll
     for (int i = 0; i < kChunkK; ++i) {
       if (first + i >= params_.k) break;

@@ -4,6 +4,8 @@
 #include <bit>
 
 #include "absl/strings/str_format.h"
+#include "kernels/gpu/native.h"
+#include "kernels/gpu/pack.h"
 
 namespace blockgemm::gpu {
 namespace {
@@ -111,12 +113,14 @@ int64_t MostTokenTiles(int64_t m, int64_t groups, int tile_tokens) {
 }  // namespace
 
 int Variant::rows() const {
+  if (takes_codes()) return NativeBlockOf(*this).rows;
   if (family == Family::kWgmma) return kWgmmaTiles[tile].rows();
   if (family == Family::kShortRows) return kShortTiles[tile].rows();
   return kPortableTiles[tile].warps / k_split * kPortableTiles[tile].warp_rows();
 }
 
 OperandForm Variant::form() const {
+  if (takes_codes()) return OperandForm::kCodes;
   if (family != Family::kWgmma) return OperandForm::kBf16Rows;
   return unit == Unit::kBf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles;
 }
@@ -128,6 +132,7 @@ const std::vector<Variant>& Variants() {
     AddShortRows(*all);
     AddWgmma(Unit::kBf16, *all);
     AddWgmma(Unit::kE4M3, *all);
+    AddNative(*all);
     AssignStandIns(*all);
     return all;
   }();
@@ -135,17 +140,21 @@ const std::vector<Variant>& Variants() {
 }
 
 bool Exists(const Device& device, const Variant& variant, Packing packing) {
+  if (IsPlain(packing) && !device.has_cublaslt) return false;
+  if (variant.takes_codes()) return NativeExists(device, variant, packing);
   if (variant.family == Family::kPortable) {
     return variant.k_split * device.wave_lanes <= kPortableTiles[variant.tile].warps * kLanes;
   }
-  if (variant.family == Family::kShortRows) return device.architecture == kHopper;
+  if (variant.family == Family::kShortRows)
+    return device.architecture == kHopper && !IsPlain(packing);
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   return device.architecture == kHopper && IsCompiled(tile, packing, variant.unit) &&
          MostStages(device, WgmmaShared(tile, packing, variant.unit)) >= 2;
 }
 
 bool IsValid(const Device& device, const Variant& variant, const Problem& problem) {
-  if (!Exists(device, variant, PackingOf(problem.shape.format))) return false;
+  if (!Exists(device, variant, PackingOn(device, problem.shape))) return false;
+  if (variant.takes_codes()) return SuitsNativeUnits(variant, problem);
   if (variant.unit == Unit::kE4M3) return SuitsFp8Units(problem);
   if (variant.family == Family::kShortRows) {
     // Its offsets have 32 bits, and its runs of strips are the grid's y.
@@ -168,7 +177,9 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
     : k_tiles(KTiles(problem.shape)),
       row_tiles(static_cast<int>(CeilDiv<int64_t>(problem.shape.n, variant.rows()))) {
   const int64_t group_rows = even ? CeilDiv(problem.m, problem.groups) : problem.m;
-  if (variant.family == Family::kWgmma) {
+  if (variant.takes_codes()) {
+    tile_tokens = NativeBlockOf(variant).tokens;
+  } else if (variant.family == Family::kWgmma) {
     tile_tokens = kWgmmaTiles[variant.tile].tokens;
   } else if (variant.family == Family::kShortRows) {
     tile_tokens = kShortTiles[variant.tile].tokens();
@@ -187,6 +198,12 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
     blocks = token_tiles * row_tiles;
     threads = variant.k_split * kLanes;
     shared_bytes = 0;
+    return;
+  }
+  if (variant.takes_codes()) {
+    blocks = token_tiles * row_tiles;
+    threads = NativeBlockOf(variant).threads;
+    shared_bytes = NativeBlockOf(variant).shared_bytes;
     return;
   }
   if (variant.family == Family::kPortable) {
@@ -227,6 +244,7 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
 }
 
 Workspace Schedule::workspace(const Variant& variant, int64_t m) const {
+  if (variant.family == Family::kCublasLt) return LtWorkspace(m, row_tiles, k_tiles);
   if (variant.fused()) return {0, 0, k_tiles, variant.form()};
   return {m, variant.family == Family::kWgmma ? token_tiles * tile_tokens : m, k_tiles,
           variant.form()};
@@ -234,7 +252,10 @@ Workspace Schedule::workspace(const Variant& variant, int64_t m) const {
 
 int64_t PaddedWorkspaceBytes(const WeightShape& shape, int64_t m, int tile_tokens) {
   const int64_t slots = m + std::min(shape.l, m) * (tile_tokens - 1);
-  return Workspace(m, slots, KTiles(shape), OperandForm::kBf16Tiles).bytes;
+  const int64_t bytes = Workspace(m, slots, KTiles(shape), OperandForm::kBf16Tiles).bytes;
+  if (!MayLiePlain(shape)) return bytes;
+  return std::max(bytes,
+                  LtWorkspace(m, CeilDiv<int64_t>(shape.n, kPlainRows), KTiles(shape)).bytes);
 }
 
 int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m) {

@@ -12,7 +12,7 @@
 
 namespace blockgemm::gpu {
 
-enum class Family : uint8_t { kPortable, kShortRows, kWgmma };
+enum class Family : uint8_t { kPortable, kShortRows, kWgmma, kScaled, kCublasLt };
 
 struct Variant {
   std::string name;
@@ -24,6 +24,8 @@ struct Variant {
   // For a kernel that takes only the usual calls: the variant that gives the others the same bits.
   const Variant* stand_in = nullptr;
 
+  // Whether codes and block scales go to the units as they are; native.h plans these.
+  bool takes_codes() const { return family >= Family::kScaled; }
   bool fused() const {
     return family == Family::kShortRows ||
            (family == Family::kPortable && kPortableTiles[tile].fused());
@@ -50,6 +52,9 @@ struct Workspace {
   int64_t block_scales;
   int64_t values;
   int64_t bytes;
+  // For cuBLASLt alone:
+  int64_t sums = 0;
+  int64_t library = 0;
 };
 
 // Enough for `m` rows in any grouping, under tiles of up to `tile_tokens`.

@@ -5,6 +5,7 @@
 
 #include "kernels/gpu/cost_model.h"
 #include "kernels/gpu/gemm.h"
+#include "kernels/gpu/native.h"
 #include "kernels/gpu/schedule.h"
 
 namespace blockgemm::gpu {
@@ -14,7 +15,13 @@ constexpr std::array<std::string_view, 3> kFamilyNames = {"portable", "short", "
 
 // The instruction and the number of parts fix the order of every sum; the tile does not.
 int OrderOf(const Variant& variant) {
-  return variant.parts() * 4 + static_cast<int>(variant.form());
+  const int order = variant.parts() * kOperandForms + static_cast<int>(variant.form());
+  return variant.takes_codes() ? order + 256 * InstructionIndex(variant) : order;
+}
+
+std::string_view FamilyOf(const Variant& variant) {
+  if (!variant.takes_codes()) return kFamilyNames[static_cast<size_t>(variant.family)];
+  return std::string_view(variant.name).substr(0, variant.name.rfind("_m"));
 }
 
 }  // namespace
@@ -39,8 +46,7 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
     tactics.push_back(
         {id, variant.name,
          variant.unit == Unit::kBf16 ? AccuracyClass::kPrecise : AccuracyClass::kNarrow,
-         OrderOf(variant), schedule.workspace(variant, problem.m).bytes,
-         kFamilyNames[static_cast<size_t>(variant.family)]});
+         OrderOf(variant), schedule.workspace(variant, problem.m).bytes, FamilyOf(variant)});
   }
   return tactics;
 }

@@ -71,7 +71,7 @@ inline constexpr std::array<ShortTile, 12> kShortTiles = {{
 }};
 
 // The operand type of the matrix instruction.
-enum class Unit : uint8_t { kBf16, kE4M3 };
+enum class Unit : uint8_t { kBf16, kE4M3, kE2M1 };
 
 BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(Unit unit) { return unit == Unit::kBf16 ? 2 : 1; }
 
@@ -113,6 +113,7 @@ inline constexpr std::array<WgmmaTile, 25> kWgmmaTiles = {{
 }};
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
+  if (IsPlain(packing)) return false;
   if (tile.swapped) return unit == Unit::kE4M3 && LayoutOf(packing).swizzled();
   if (unit == Unit::kE4M3) return HasE4M3Decoder(packing);
   // bf16 fragments and a second set of sums do not both fit in registers at the larger sizes.

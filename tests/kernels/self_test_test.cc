@@ -62,7 +62,7 @@ class TwoFamilies final : public ForwardingBackend {
 // Well inside the narrow class's bound on an element.
 absl::Status AddOnePercentToARow(const GemmOptions& options, const Rows& rows) {
   if (options.y_type != DType::kF32) return absl::OkStatus();
-  std::for_each_n(static_cast<float*>(rows.y), 70, [](float& value) { value *= 1.01F; });
+  std::for_each_n(static_cast<float*>(rows.y), 76, [](float& value) { value *= 1.01F; });
   return absl::OkStatus();
 }
 

@@ -19,14 +19,29 @@ foreach(vendor cuda hip)
   target_sources(blockgemm_lanes PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()
 target_compile_definitions(blockgemm_hip_lanes PRIVATE __HIP__)
+blockgemm_add_scaled_kernels(blockgemm_hip_lanes blockgemm_hip_lanes CXX 950)
+blockgemm_add_scaled_kernels(blockgemm_cuda_lanes blockgemm_cuda_lanes CXX 120)
+blockgemm_add_plain_kernels(blockgemm_cuda_lanes blockgemm_cuda_lanes CXX 100)
+target_sources(blockgemm_cuda_lanes PRIVATE cublaslt.cc)
 
 add_executable(lane_conformance main.cc)
 target_link_libraries(lane_conformance PRIVATE blockgemm_conformance blockgemm_lanes)
 set_target_properties(lane_conformance PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/tests)
 
-set(small_tests Small.* Shapes.SmallerThanABlock)
-list(JOIN small_tests : filter)
-foreach(gpu sm_89 gfx942)
+blockgemm_add_test(lane_faults_test SOURCES faults_test.cc LIBRARIES blockgemm_lanes blockgemm_test_support)
+
+function(add_lane_test gpu)
+  list(JOIN ARGN : filter)
   add_test(NAME lanes_${gpu} COMMAND lane_conformance ${gpu} --gtest_filter=${filter})
   set_tests_properties(lanes_${gpu} PROPERTIES TIMEOUT 600)
+endfunction()
+
+# These two have only the portable kernel, which the others run too.
+add_lane_test(sm_89 Small.*)
+add_lane_test(gfx942 Small.*)
+foreach(gpu sm_100 sm_120 gfx950)
+  add_lane_test(${gpu} Small.* Shapes.SmallerThanABlock Shapes.MoreTokensThanMostTilesHold
+    Accuracy.EveryCodeAndScale Options.QuantizedXWithUnusualScales
+    Isolation.AQuantizedRowWithANanScaleOrCode KnownAnswers.ZeroBlocksAndRows
+    KnownAnswers.EveryE8M0Scale KnownAnswers.TiesAndScaleRules KnownAnswers.Global* KnownAnswers.Odd*)
 endforeach()

@@ -1,6 +1,7 @@
 // What both vendors' instructions are modelled with.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/formats/codec.h"
@@ -34,9 +35,26 @@ inline float Bf16At(const uint32_t* words, int index) {
   return DecodeBf16(words[index / 2] >> index % 2 * 16);
 }
 
+inline float CodeValue(Element element, const uint32_t* words, int index) {
+  static const auto tables = [] {
+    std::array<std::array<float, 256>, 2> values{};
+    for (int code = 0; code < 256; ++code) {
+      values[0][code] = Decode(Element::kE2M1, code % 16);
+      values[1][code] = Decode(Element::kE4M3, code);
+    }
+    return values;
+  }();
+  return tables[static_cast<int>(element)]
+               [CodeAt(element, reinterpret_cast<const uint8_t*>(words), index)];
+}
+
+inline uint8_t ScaleByte(uint32_t word, int index) {
+  return word >> 8 * (injected_fault == Fault::kWrongScaleByte ? index ^ 1 : index);
+}
+
 // No vendor says in which order its units add. A double keeps the model's own rounding out of it.
-template <int kK>
-float AddProducts(float sum, const float (&a)[kK], const float (&b)[kK]) {
+template <typename T, int kK>
+float AddProducts(float sum, const T (&a)[kK], const T (&b)[kK]) {
   double parts[4] = {sum};
   for (int k = 0; k < kK; k += 4) {
     for (int i = 0; i < 4; ++i) parts[i] += static_cast<double>(a[k + i]) * b[k + i];

@@ -17,7 +17,7 @@ namespace {
 using boost::context::fiber;
 
 // Not a power of two, or the tops of all stacks would compete for the same cache sets.
-constexpr size_t kStackBytes = (64 << 10) + 1088;
+constexpr size_t kStackBytes = (96 << 10) + 1088;
 constexpr int kGuardBytes = 1024;
 
 std::minstd_rand random;

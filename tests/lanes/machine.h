@@ -11,6 +11,8 @@
 #include <functional>
 #include <string>
 
+#include "tests/lanes/faults.h"
+
 // Of the lane that is running.
 inline dim3 threadIdx;
 inline dim3 blockIdx;
@@ -21,10 +23,6 @@ namespace blockgemm::lanes {
 
 // NaN in every floating-point type and as every kind of scale.
 inline constexpr uint8_t kPoison = 0xFF;
-
-// Mistakes that a kernel could make, for showing that the tests would notice.
-enum class Fault : uint8_t { kNone, kWrongScaleByte, kSwappedNibbles, kMissingBarrier };
-inline Fault injected_fault = Fault::kNone;
 
 // What a Handle points to. Takes the arguments as cudaLaunchKernel does.
 using Kernel = std::function<void(void** arguments)>;

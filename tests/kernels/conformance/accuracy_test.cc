@@ -88,6 +88,8 @@ TEST(Shapes, RaggedInWholeVectors) {
   CheckIntegers({{1, 4, 8}, {19, 76, 200}, {5, 130, 968}, {140, 300, 520}});
 }
 
+TEST(Shapes, MoreTokensThanMostTilesHold) { CheckIntegers({{131, 66, 130}}); }
+
 TEST(Shapes, SeveralTilesEachWay) { CheckIntegers({{300, 531, 260}, {131, 777, 96}}); }
 
 // Of 16 parts, some are empty at 5 and 17 steps of 128, and all have several at 69.

@@ -52,6 +52,25 @@ TEST(Options, QuantizedX) {
   }
 }
 
+// Units that apply scales themselves take neither a sign nor a scale that the row's shift
+// overflows.
+TEST(Options, QuantizedXWithUnusualScales) {
+  Random random(19);
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kNvfp4}) {
+    const Subject subject(RandomWeight(ShapeOf(format, 20, 128), Values::kIntegers, random));
+    const CallPlan plan{.m = 2, .values = Values::kIntegers, .x_quantized = true};
+    Call call = RandomCall(subject.spec(), plan, random);
+    if (format == Format::kNvfp4) {
+      call.x_scales[0] = 0;
+      call.x_scales[1] |= 0x80;
+    } else {
+      std::fill_n(call.x.begin(), CodeBytesPerRow(InfoOf(format).element, 32), 0);
+      call.x_scales[0] = 254;
+    }
+    subject.Check(call, Demand::kEquality);
+  }
+}
+
 TEST(Options, AlphaBiasAndC) {
   Random random(12);
   for (const WeightShape& shape : EveryKind(276, 296)) {

@@ -2,8 +2,6 @@
 // runs kernels/hip as it is.
 #pragma once
 
-#include <cstring>
-
 #include "kernels/gpu/language.cuh"
 #include "tests/lanes/instructions.h"
 
@@ -21,8 +19,8 @@ struct ReadFirstLane {
 };
 
 // Lane l holds row or column l % kSize of an operand. Its sums lie in that column.
-template <int kSize, int kK>
-void AccumulateMfma(auto lane, const float (&a)[kSize][kK], const float (&b)[kSize][kK]) {
+template <typename T, int kSize, int kK>
+void AccumulateMfma(auto lane, const T (&a)[kSize][kK], const T (&b)[kSize][kK]) {
   for (int l = 0; l < 64; ++l) {
     for (int r = 0; r < kSize * kSize / 64; ++r) {
       const int row = r / 4 * 8 + l / kSize * 4 + r % 4;
@@ -49,7 +47,59 @@ struct MfmaBf16 {
   float* sums;
 };
 
+template <int kSize>
+struct MfmaScale {
+  static constexpr int kK = 2048 / kSize;
+
+  struct Operand {
+    const uint32_t* words;
+    int format;  // 0 is E4M3 and 4 is E2M1.
+    int scale_byte;
+    uint32_t scales;
+  };
+
+  static void Gather(auto lane, Operand MfmaScale::*which, double (&values)[kSize][kK]) {
+    for (int l = 0; l < 64; ++l) {
+      const Operand& own = lane(l).*which;
+      const int g = l / kSize;
+      if (own.format != 0 && own.format != 4) Complain("an MFMA format is not modelled");
+      for (int e = 0; e < 32; ++e) {
+        const int k = own.format == 4 ? 32 * g + e : 16 * g + e % 16 + e / 16 * kK / 2;
+        const Operand& scaler = lane(l % kSize + k / 32 * kSize).*which;
+        values[l % kSize][k] =
+            double{CodeValue(own.format == 4 ? Element::kE2M1 : Element::kE4M3, own.words, e)} *
+            DecodeE8M0(ScaleByte(scaler.scales, scaler.scale_byte));
+      }
+    }
+  }
+
+  static void Run(auto lane) {
+    double a[kSize][kK];
+    double b[kSize][kK];
+    Gather(lane, &MfmaScale::a, a);
+    Gather(lane, &MfmaScale::b, b);
+    AccumulateMfma(lane, a, b);
+  }
+
+  Operand a;
+  Operand b;
+  float* sums;
+};
+
+template <int kSize, typename Words, typename Sums>
+Sums ScaledMfma(Words a, Words b, Sums sums, int a_format, int b_format, int a_byte,
+                uint32_t a_scales, int b_byte, uint32_t b_scales) {
+  Execute<64>(MfmaScale<kSize>{{reinterpret_cast<const uint32_t*>(&a), a_format, a_byte, a_scales},
+                               {reinterpret_cast<const uint32_t*>(&b), b_format, b_byte, b_scales},
+                               reinterpret_cast<float*>(&sums)});
+  return sums;
+}
+
 }  // namespace blockgemm::lanes
+
+#define __gfx950__ 1
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4 lanes::ScaledMfma<16>
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4 lanes::ScaledMfma<32>
 
 namespace blockgemm::gpu {
 

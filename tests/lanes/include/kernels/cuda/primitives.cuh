@@ -96,8 +96,8 @@ inline uint32_t MmaWarp(int) { return threadIdx.x / 32; }
 inline int MmaToken() { return Lane() / 4; }
 
 // In every m16n8 shape, sum r of lane 4g + t is row g + 8 (r / 2) by column 2t + r % 2.
-template <int kK>
-void AccumulateM16N8(auto lane, const float (&a)[16][kK], const float (&b)[8][kK]) {
+template <typename T, int kK>
+void AccumulateM16N8(auto lane, const T (&a)[16][kK], const T (&b)[8][kK]) {
   for (int i = 0; i < 32; ++i) {
     for (int r = 0; r < 4; ++r) {
       float& sum = lane(i).sums[r];
