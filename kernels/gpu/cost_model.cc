@@ -9,62 +9,62 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 812;
-constexpr double kPrepareLaunch = 1470;
-constexpr double kPreparePerByte = 0.000414;
-constexpr double kMemoryLatency = 1020;
-constexpr double kMemoryRate = 3380;
-constexpr double kMmaMemoryRate = 2990;
-constexpr double kL2Rate = 10300;
-constexpr double kL2PerByte = 0.000002;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 78.8;
+constexpr double kLaunch = 84.9;
+constexpr double kPrepareLaunch = 1450;
+constexpr double kPreparePerByte = 0.000245;
+constexpr double kMemoryLatency = 742;
+constexpr double kMemoryRate = 3620;
+constexpr double kMmaMemoryRate = 2790;
+constexpr double kL2Rate = 42400;
+constexpr double kL2PerByte = 0.0000293;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 118;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.893;
-constexpr double kPromotePerToken = 0.191;
-constexpr double kScalePerToken = 0.987;
-constexpr double kSwappedPerRow = 0.1;
-constexpr double kFold = 140;
-constexpr double kWidenFp4 = 173;
-constexpr double kWidenFp8 = 228;
-constexpr double kStageLatency = 123;
-constexpr double kChunkLatency = 69.3;
-constexpr double kScaleLatency = 60.7;
+constexpr double kTensorPerTokenByte = 0.888;
+constexpr double kPromotePerToken = 0.632;
+constexpr double kScalePerToken = 1.42;
+constexpr double kSwappedPerRow = 0.327;
+constexpr double kFold = 74.5;
+constexpr double kWidenFp4 = 154;
+constexpr double kWidenFp8 = 161;
+constexpr double kStageLatency = 16.4;
+constexpr double kChunkLatency = 13;
+constexpr double kScaleLatency = 48;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.959;
-constexpr double kOrdinaryExposed = 0.05;
+constexpr double kLoneSlowdown = 0.271;
+constexpr double kOrdinaryExposed = 0.285;
 
-constexpr double kWgmmaStart = 163;
-constexpr double kStorePerToken = 7.12;
-constexpr double kPartsStart = 673;
-constexpr double kPartsPerToken = 2.7;
-constexpr double kClusterStart = 520;
-constexpr double kClusterPerBlock = 442;
-constexpr double kClusterPerToken = 1.78;
-constexpr double kPairStart = 985;
+constexpr double kWgmmaStart = 1430;
+constexpr double kStorePerToken = 3.91;
+constexpr double kPartsStart = 329;
+constexpr double kPartsPerToken = 1.43;
+constexpr double kClusterStart = 15.9;
+constexpr double kClusterPerBlock = 407;
+constexpr double kClusterPerToken = 2.49;
+constexpr double kPairStart = 1390;
 
-constexpr double kMmaStart = 1460;
-constexpr double kMmaWiden = 150;
-constexpr double kMmaPerToken = 6.67;
-constexpr double kMmaLatency = 508;
-constexpr double kMmaMultiprocessorRate = 46.8;
-constexpr double kMmaPerPart = 48.1;
-constexpr double kFusedStart = 27.8;
-constexpr double kFusedPerTile = 2.79;
-constexpr double kFusedPerTurn = 104;
-constexpr double kFusedFp8Block = 1.17;
+constexpr double kMmaStart = 2580;
+constexpr double kMmaWiden = 188;
+constexpr double kMmaPerToken = 0.913;
+constexpr double kMmaLatency = 449;
+constexpr double kMmaMultiprocessorRate = 50.2;
+constexpr double kMmaPerPart = 8.76;
+constexpr double kFusedStart = 14.1;
+constexpr double kFusedPerTile = 2.94;
+constexpr double kFusedPerTurn = 102;
+constexpr double kFusedFp8Block = 3.51;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 650;
-constexpr double kShortPerStrip = 150;
-constexpr double kShortPerOctet = 120;
-constexpr double kShortPerPairedOctet = 130;
-constexpr double kShortPerFloatOctet = 150;
-constexpr double kShortPerNvfp4Octet = 430;
-constexpr double kShortPerQuad = 10;
-constexpr double kShortSharing = 0.8;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 80;
-constexpr double kShortPerWeightByte = 0.0003;
+constexpr double kShortStart = 1610;
+constexpr double kShortPerStrip = 76.8;
+constexpr double kShortPerOctet = 134;
+constexpr double kShortPerPairedOctet = 109;
+constexpr double kShortPerFloatOctet = 284;
+constexpr double kShortPerNvfp4Octet = 495;
+constexpr double kShortPerQuad = 34.3;
+constexpr double kShortSharing = 0.538;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 129;
+constexpr double kShortPerWeightByte = 0.000237;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
