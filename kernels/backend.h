@@ -34,8 +34,8 @@ class PinnedRegion {
   virtual ~PinnedRegion() = default;
 };
 
-// Run, RunFfn and Time take one caller at a time; all else may be called from any thread at any time.
-// Arguments are trusted to be valid. UNAVAILABLE means that the device is lost.
+// Run, RunFfn and Time take one caller at a time; all else may be called from any thread at any
+// time. Arguments are trusted to be valid. UNAVAILABLE means that the device is lost.
 class Backend {
  public:
   virtual ~Backend() = default;

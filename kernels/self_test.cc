@@ -92,8 +92,11 @@ class Examiner {
     for (const auto& [name, family] : families_) {
       if (!family.passed()) dropped_.insert(name);
     }
-    for (const WeightShape& shape : Shapes()) BLOCKGEMM_RETURN_IF_ERROR(TestShape(shape));
-    return absl::OkStatus();
+    for (const WeightShape& shape : Shapes())
+      BLOCKGEMM_RETURN_IF_ERROR(TestWeight({.shape = shape}));
+    // Weight-only MXFP4 may have a layout and kernels of its own.
+    return TestWeight(
+        {.shape = {Format::kMxfp4, Element::kE2M1, 1, kN, kK}, .activation = {.none = true}});
   }
 
   bool launch_failed() const { return launch_failed_; }
@@ -109,13 +112,12 @@ class Examiner {
   }
 
  private:
-  absl::Status TestShape(const WeightShape& shape) {
+  absl::Status TestWeight(const WeightOptions& options) {
     const std::vector<uint8_t> values = MadeUpValues(kN * kK, random_);
-    BLOCKGEMM_ASSIGN_OR_RETURN(const auto source,
-                               MakeDenseSource({.shape = shape}, DType::kBf16, values));
+    BLOCKGEMM_ASSIGN_OR_RETURN(const auto source, MakeDenseSource(options, DType::kBf16, values));
     BLOCKGEMM_ASSIGN_OR_RETURN(const auto truth, reference::Matrices::Read(*source));
     BLOCKGEMM_ASSIGN_OR_RETURN(const auto weight, backend_.Load(*source, 1));
-    for (const Recipe& recipe : Recipes(shape.format)) {
+    for (const Recipe& recipe : Recipes(options.shape.format)) {
       for (const Case& each : kCases) TestCase(*weight, truth, recipe, each);
     }
     return absl::OkStatus();

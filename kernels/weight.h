@@ -89,7 +89,8 @@ class Weight {
   virtual ~Weight() = default;
   const WeightSpec& spec() const { return spec_; }
   virtual int64_t device_bytes() const = 0;
-  // Whether some row's block scales lie too far apart for FP8 units to hold its values exactly.
+  // Whether the weight needs wider units than FP8: because some row's block scales lie too far
+  // apart, or because it was laid out for weight-only calls.
   virtual bool wide_scales() const { return false; }
 
  protected:

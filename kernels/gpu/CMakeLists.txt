@@ -89,7 +89,11 @@ elseif(BLOCKGEMM_CUDA)
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     add_native_library(blockgemm_hopper 90a-real)
     target_compile_definitions(blockgemm_kernels PRIVATE BLOCKGEMM_WGMMA)
-    foreach(packing IN LISTS BLOCKGEMM_PACKINGS)
+    foreach(packing kSpreadMxfp4 kSpreadNvfp4)
+      blockgemm_add_kernels(blockgemm_hopper CUDA kernels/gpu/portable.cuh
+        "PortableKernel<Packing::${packing}>")
+    endforeach()
+    foreach(packing kMxfp4 kSpreadMxfp4 kSpreadNvfp4 kMxfp8 kFp8Block kFp8)
       blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/short_rows.cuh
         "ShortRowsKernel<Packing::${packing}>")
       blockgemm_add_kernels(blockgemm_hopper CUDA kernels/cuda/wgmma.cuh

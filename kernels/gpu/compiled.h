@@ -5,6 +5,8 @@
 
 namespace blockgemm::gpu {
 
+inline constexpr int kHopper = 90;
+
 #ifdef BLOCKGEMM_WGMMA
 inline constexpr bool kHasWgmma = true;
 #else

@@ -110,12 +110,12 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   if (variant.paired) ends += kPairStart;
   const double between_tiles = schedule.persistent ? ends - kWgmmaStart : ends;
 
-  // Clusters must lie within groups of multiprocessors, which leaves some over.
-  const double usable = device.multiprocessors * (schedule.cluster > 2 ? 10.0 / 11 : 1);
+  const double usable = BlocksAtOnce(device, schedule.cluster);
   const int row_tiles = variant.paired ? CeilDiv(schedule.row_tiles, 2) * 2 : schedule.row_tiles;
   const double tiles = static_cast<double>(schedule.token_tiles) * row_tiles * variant.k_split;
   const double rounds = std::ceil(tiles / usable);
-  const bool two_fit = !schedule.persistent && tile.consumers() == 2 && tile.tokens <= 32 &&
+  const bool two_fit = !schedule.persistent && tile.consumers() * tile.tokens <= 64 &&
+                       tile.consumers() < 4 &&
                        2 * schedule.shared_bytes <= device.shared_bytes_per_block;
   const double resident = two_fit ? 2 : 1;
   const double throughput =

@@ -94,6 +94,13 @@ BLOCKGEMM_DEVICE uint32_t WidenE2M1(uint32_t word, int i) {
   return (nibbles * (0x1040 >> shift)) & InBothHalves(0x81C0);
 }
 
+// The same from a spread word, in 9 instructions for all four where nibbles take 13. The last
+// code's bits lie scattered, and one multiply moves them by three distances.
+BLOCKGEMM_DEVICE uint32_t WidenSpreadE2M1(uint32_t word, int i) {
+  const uint32_t placed = i < 3 ? word << (3 * i) : (word >> 10 & InBothHalves(0x1B)) * 0x4108;
+  return placed & InBothHalves(0x81C0);
+}
+
 // Byte i of each word, sign-extended and shifted up to bf16's mantissa.
 BLOCKGEMM_DEVICE uint32_t WidenFp8(uint32_t low, uint32_t high, int i, int mantissa_bits) {
   const int shift = 7 - mantissa_bits;
@@ -135,16 +142,22 @@ struct Decoder<Packing::kMxfp8> {
   }
 };
 
-template <>
-struct Decoder<Packing::kMxfp4> {
+template <Packing kPacking>
+BLOCKGEMM_DEVICE uint32_t WidenFp4(const Fragment<kPacking>& fragment, int row, int j, int i) {
+  const uint32_t word = fragment.Word(row, j);
+  return IsSpread(kPacking) ? WidenSpreadE2M1(word, i) : WidenE2M1(word, i);
+}
+
+template <Packing kPacking>
+requires(kPacking == Packing::kMxfp4 ||
+         kPacking == Packing::kSpreadMxfp4) struct Decoder<kPacking> {
   static constexpr float kBf16Gain = 1.0F;
   static constexpr float kE4M3Gain = 1.0F / 64;
 
   Element element;
 
-  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<Packing::kMxfp4>& fragment, int row, int j,
-                                 int i) const {
-    return MultiplyBf16x2(WidenE2M1(fragment.Word(row, j), i),
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<kPacking>& fragment, int row, int j, int i) const {
+    return MultiplyBf16x2(WidenFp4(fragment, row, j, i),
                           PowerOfTwoBf16x2(126) - fragment.ScaleByte(row) * InBothHalves(1 << 7));
   }
 
@@ -163,17 +176,17 @@ struct Decoder<Packing::kMxfp4> {
   }
 };
 
-template <>
-struct Decoder<Packing::kNvfp4> {
+template <Packing kPacking>
+requires(kPacking == Packing::kNvfp4 ||
+         kPacking == Packing::kSpreadNvfp4) struct Decoder<kPacking> {
   static constexpr float kBf16Gain = 256.0F;  // 448 * 2^126 would not fit a bf16.
 
   Element element;
 
-  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<Packing::kNvfp4>& fragment, int row, int j,
-                                 int i) const {
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<kPacking>& fragment, int row, int j, int i) const {
     const uint32_t scale = PowerOfTwoBf16x2(118 - kNvfp4ScaleBias) +
                            fragment.ScaleByte(row * 2 + j / 2) * InBothHalves(1 << 4);
-    return MultiplyBf16x2(WidenE2M1(fragment.Word(row, j), i), scale);
+    return MultiplyBf16x2(WidenFp4(fragment, row, j, i), scale);
   }
 };
 

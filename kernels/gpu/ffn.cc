@@ -46,10 +46,10 @@ struct FfnWorkspace {
   }
 
   Step TakeStep(const WeightShape& shape, int64_t rows) {
-    const int narrowest = 16;  // Every order of summation has a tile of so many tokens.
+    constexpr int kNarrowTile = 16;  // Every order of summation has a tile of so many tokens.
     const int64_t operand_bytes =
         std::min(MaxWorkspaceBytes(shape, rows),
-                 PaddedWorkspaceBytes(shape, rows, narrowest) + kPaddingBytes);
+                 PaddedWorkspaceBytes(shape, rows, kNarrowTile) + kPaddingBytes);
     return {Take(operand_bytes), operand_bytes, Take(rows * int64_t{sizeof(TokenTile)}),
             Take(rows * shape.n * SizeOf(DType::kF32))};
   }

@@ -10,9 +10,14 @@
 namespace blockgemm::gpu {
 namespace {
 
+// On Hopper NVFP4 is always spread.
+template <Packing kPacking>
+constexpr bool kOnHopper = kHasWgmma && !IsPlain(kPacking) && kPacking != Packing::kNvfp4;
+
 template <Packing kPacking, Unit kUnit>
 const void* NativeKernel(const Variant& variant, InputCase input_case) {
-  if constexpr (kHasWgmma && kUnit != Unit::kE2M1 && IsCompiled(kWgmmaTiles[0], kPacking, kUnit)) {
+  if constexpr (kOnHopper<kPacking> && kUnit != Unit::kE2M1 &&
+                IsCompiled(kWgmmaTiles[0], kPacking, kUnit)) {
     if (variant.family == Family::kWgmma)
       return WgmmaKernel<kPacking, kUnit>(variant.tile, input_case);
   }
@@ -26,11 +31,11 @@ const void* NativeKernel(const Variant& variant, InputCase input_case) {
 
 template <Packing kPacking>
 const void* KernelOf(const Variant& variant, InputCase input_case) {
-  if constexpr (kHasWgmma && !IsPlain(kPacking)) {
+  if constexpr (kOnHopper<kPacking>) {
     if (variant.family == Family::kShortRows)
       return ShortRowsKernel<kPacking>(variant.tile, input_case);
   }
-  if constexpr (kHasCublasLt || !IsPlain(kPacking)) {
+  if constexpr (IsPlain(kPacking) ? kHasCublasLt : kHasWgmma || !IsSpread(kPacking)) {
     if (variant.family == Family::kPortable)
       return PortableKernel<kPacking>(variant.tile, input_case);
   }

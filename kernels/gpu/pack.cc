@@ -54,6 +54,20 @@ void StoreWithoutSubnormals(PaddedRow& row) {
   }
 }
 
+// Moves the bits of every four codes as packed_layout.h draws it.
+void SpreadCodes(PaddedRow& row) {
+  for (size_t i = 0; i < row.codes.size(); i += sizeof(uint64_t)) {
+    uint64_t nibbles = 0;
+    std::memcpy(&nibbles, &row.codes[i], sizeof(nibbles));
+    const auto moved = [&](uint64_t bits, int from, int to) {
+      return (nibbles >> from & bits * 0x0001000100010001) << to;
+    };
+    const uint64_t spread = moved(7, 0, 6) | moved(1, 3, 15) | moved(7, 4, 3) | moved(1, 7, 12) |
+                            moved(7, 8, 0) | moved(1, 11, 9) | moved(3, 12, 13) | moved(3, 14, 10);
+    std::memcpy(&row.codes[i], &spread, sizeof(spread));
+  }
+}
+
 // Deals row `index` of a block row out to the four lanes that own it, in each of its blocks.
 void Scatter(const BlockLayout& layout, const PaddedRow& row, int64_t index, int64_t k_tiles,
              uint8_t* block) {
@@ -114,6 +128,14 @@ Packing PackingOn(const Device& device, const WeightShape& shape) {
   return shape.format == Format::kMxfp8 ? Packing::kPlainMxfp8 : Packing::kPlainFp8;
 }
 
+Packing PackingOn(const Device& device, const WeightSpec& spec) {
+  const Packing packing = PackingOn(device, spec.shape);
+  if (!kHasWgmma || device.architecture != kHopper) return packing;
+  if (packing == Packing::kNvfp4) return Packing::kSpreadNvfp4;
+  const bool weight_only = !spec.activation.recipe.quantizes;
+  return packing == Packing::kMxfp4 && weight_only ? Packing::kSpreadMxfp4 : packing;
+}
+
 PackedOffsets::PackedOffsets(const WeightSpec& spec)
     : block_row_bytes(BlockRowBytes(spec.shape)),
       matrix_bytes(PaddedRows(spec.shape) / kBlockRows * block_row_bytes),
@@ -122,9 +144,9 @@ PackedOffsets::PackedOffsets(const WeightSpec& spec)
       input_scales(bias + std::ssize(spec.bias) * 4),
       total(input_scales + std::ssize(spec.activation.input_scale.values) * 4) {}
 
-void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed, bool plain) {
+void PackSlab(const WeightSpec& spec, const WeightSlab& slab, Packing packing, PackedSlab& packed) {
   const WeightShape& shape = spec.shape;
-  const Packing packing = PackingOf(shape.format);
+  const bool plain = IsPlain(packing);
   const BlockLayout layout = LayoutOf(packing);
   const ScaleType scale_type = InfoOf(shape.format).scale_type;
   const int64_t k_tiles = CeilDiv<int64_t>(shape.k, kTileK);
@@ -138,7 +160,7 @@ void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed
       plain ? plain_layout.scales : CeilDiv<int64_t>(slab.rows, kBlockRows) * block_row_bytes, 0);
   packed.plain_scales.assign(plain ? kSlabRows * plain_layout.row_scales : 0, 0);
   packed.multipliers.resize(slab.rows);
-  packed.wide_scales = false;
+  packed.wide_scales = packing == Packing::kSpreadMxfp4;
 
   PaddedRow row{std::vector<uint8_t>(k_tiles * 4 * layout.row_words * 4),
                 std::vector<uint8_t>(k_tiles * 4 * layout.row_scales)};
@@ -150,11 +172,12 @@ void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed
     }
     if (scale_type == ScaleType::kE8M0) multiplier = StoreAsDrops(shape.element, row);
     if (scale_type == ScaleType::kE4M3 && !plain) StoreWithoutSubnormals(row);
-    if (packing == Packing::kFp8) multiplier *= ScaleAt(scale_type, slab.scales.data(), r);
+    if (Blocked(packing) == Packing::kFp8) multiplier *= ScaleAt(scale_type, slab.scales.data(), r);
     if (packing == Packing::kMxfp4) {
       packed.wide_scales |= std::ranges::max(row.scales) > kMaxFoldedDrop;
     }
     packed.multipliers[r] = multiplier;
+    if (IsSpread(packing)) SpreadCodes(row);
     if (plain) {
       StorePlain(plain_layout, scale_type, row, static_cast<int>(r), packed);
     } else {

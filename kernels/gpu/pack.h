@@ -12,7 +12,9 @@ namespace blockgemm::gpu {
 
 // Whether cuBLASLt could serve the weight, on some GPU that this build has kernels for.
 bool MayLiePlain(const WeightShape& shape);
+// A weight may yet be spread, which changes no size and no tactic on bf16 units.
 Packing PackingOn(const Device& device, const WeightShape& shape);
+Packing PackingOn(const Device& device, const WeightSpec& spec);
 
 // Where the parts of a weight lie in its one allocation, in bytes. The blocks come first.
 struct PackedOffsets {
@@ -39,7 +41,6 @@ struct PackedSlab {
 };
 
 // Reuses the memory of `packed`.
-void PackSlab(const WeightSpec& spec, const WeightSlab& slab, PackedSlab& packed,
-              bool plain = false);
+void PackSlab(const WeightSpec& spec, const WeightSlab& slab, Packing packing, PackedSlab& packed);
 
 }  // namespace blockgemm::gpu

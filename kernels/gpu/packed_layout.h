@@ -17,6 +17,12 @@
 //
 // A lane that loads whole units then owns values 8t to 8t + 7 of every 32. One scale covers all.
 //
+// FP4 that is meant for Hopper's bf16 units is spread: each half of a word holds its four codes, a
+// to d, where a bf16 needs them or one shift away. Capitals are signs, digits the other bits.
+//
+//   bit  15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
+//         A  d1  d0   B   D  d2   C  a2  a1  a0  b2  b1  b0  c2  c1  c0
+//
 // A weight that cuBLASLt is to read has no blocks. It lies plain, padded to 128 rows and values:
 //
 //   codes   [row][k]
@@ -42,25 +48,32 @@ enum class Packing : uint8_t {
   kMxfp8,
   kFp8Block,
   kFp8,
+  kSpreadMxfp4,
+  kSpreadNvfp4,
   kPlainNvfp4,
   kPlainMxfp8,
   kPlainFp8
 };
-inline constexpr int kPackings = 8;
+inline constexpr int kPackings = 10;
 
 BLOCKGEMM_HOST_DEVICE constexpr bool IsPlain(Packing packing) {
   return packing >= Packing::kPlainNvfp4;
 }
 
-// The packing in blocks that holds the same formats.
+BLOCKGEMM_HOST_DEVICE constexpr bool IsSpread(Packing packing) {
+  return packing == Packing::kSpreadMxfp4 || packing == Packing::kSpreadNvfp4;
+}
+
+// The packing that holds the same formats on any GPU.
 BLOCKGEMM_HOST_DEVICE constexpr Packing Blocked(Packing packing) {
-  if (packing == Packing::kPlainNvfp4) return Packing::kNvfp4;
+  if (packing == Packing::kSpreadMxfp4) return Packing::kMxfp4;
+  if (packing == Packing::kSpreadNvfp4 || packing == Packing::kPlainNvfp4) return Packing::kNvfp4;
   if (packing == Packing::kPlainMxfp8) return Packing::kMxfp8;
   return packing == Packing::kPlainFp8 ? Packing::kFp8 : packing;
 }
 
 constexpr bool HasE4M3Decoder(Packing packing) {
-  return packing != Packing::kNvfp4 && packing != Packing::kMxfp8;
+  return packing != Packing::kNvfp4 && packing != Packing::kMxfp8 && !IsSpread(packing);
 }
 
 BLOCKGEMM_HOST_DEVICE constexpr Packing PackingOf(Format format) {

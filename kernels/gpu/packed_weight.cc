@@ -59,7 +59,7 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
   BLOCKGEMM_RETURN_IF_ERROR(weight->Allocate());
   auto* const base = static_cast<uint8_t*>(weight->data_);
   const PackedOffsets offsets(spec);
-  const Packing packing = PackingOn(device, spec.shape);
+  const Packing packing = PackingOn(device, spec);
   const PlainLayout plain(packing, spec.shape.n,
                           static_cast<int>(CeilDiv<int64_t>(spec.shape.k, kTileK)));
 
@@ -71,7 +71,7 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
   std::atomic<bool> wide_scales = false;
   BLOCKGEMM_RETURN_IF_ERROR(ForEachSlab(source, threads, [&](const WeightSlab& slab, int thread) {
     auto& [packed, uploader] = workers[thread];
-    PackSlab(spec, slab, packed, IsPlain(packing));
+    PackSlab(spec, slab, packing, packed);
     if (packed.wide_scales) wide_scales = true;
     const int64_t first_row = slab.matrix * spec.shape.n + slab.first_row;
     const int64_t start =

@@ -180,7 +180,7 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
   const bool even = grouping.rows == nullptr && grouping.tiles == nullptr;
   const FinishParams finish = DescribeOutput(weight, options, rows);
   const PrepareParams input = DescribeInput(weight, options, rows);
-  const Packing packing = PackingOn(device, shape);
+  const Packing packing = PackingOn(device, weight.spec());
   const Variant& variant = Takes(asked, packing, input, finish) ? asked : *asked.stand_in;
   const Schedule schedule(device, variant, problem, even,
                           finish.output_case != OutputCase::kGeneral);

@@ -4,13 +4,13 @@
 #include <bit>
 
 #include "absl/strings/str_format.h"
+#include "kernels/gpu/compiled.h"
 #include "kernels/gpu/native.h"
 #include "kernels/gpu/pack.h"
 
 namespace blockgemm::gpu {
 namespace {
 
-constexpr int kHopper = 90;
 constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel declares itself.
 
 // When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
@@ -52,14 +52,12 @@ void AddWgmma(Unit unit, std::vector<Variant>& variants) {
       variants.push_back(variant);
     };
     add(1, false);
-    if (!kWgmmaTiles[tile].swapped) add(2, false);
-    // Wider splits pay only while the partial sums are few, and pairs only when X is large.
-    if (kWgmmaTiles[tile].tokens <= 32) {
-      add(3, false);
-      add(4, false);
-    } else {
-      add(1, true);
-    }
+    // The others never won a sweep: wide splits pay only while the partial sums are few, and pairs
+    // only when the tile is wide.
+    const WgmmaTile& shape = kWgmmaTiles[tile];
+    const int most_split = shape.swapped ? 1 : shape.tokens <= 32 && shape.row_groups == 1 ? 4 : 2;
+    for (int k_split = 2; k_split <= most_split; ++k_split) add(k_split, false);
+    if (shape.width() > 128) add(1, true);
   }
 }
 
@@ -141,6 +139,7 @@ const std::vector<Variant>& Variants() {
 
 bool Exists(const Device& device, const Variant& variant, Packing packing) {
   if (IsPlain(packing) && !device.has_cublaslt) return false;
+  if (IsSpread(packing) && device.architecture != kHopper) return false;
   if (variant.takes_codes()) return NativeExists(device, variant, packing);
   if (variant.family == Family::kPortable) {
     return variant.k_split * device.wave_lanes <= kPortableTiles[variant.tile].warps * kLanes;
@@ -163,6 +162,12 @@ bool IsValid(const Device& device, const Variant& variant, const Problem& proble
   }
   return !variant.fused() ||
          FusedTokens(device, kPortableTiles[variant.tile], KTiles(problem.shape)) > 0;
+}
+
+// A cluster must lie within one group of 16 or 18 multiprocessors, which leaves some over.
+int BlocksAtOnce(const Device& device, int cluster) {
+  const int usable = cluster > 2 ? device.multiprocessors * 9 / 10 : device.multiprocessors;
+  return usable / cluster * cluster;
 }
 
 Workspace::Workspace(int64_t m, int64_t slots, int64_t k_tiles, OperandForm form)
@@ -241,6 +246,10 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   const bool apart = tile.tokens <= 32 && ring_end + sum_bytes <= device.shared_bytes_per_block;
   partial_sums = apart ? ring_end : shared.first_stage;
   shared_bytes = std::max(ring_end, partial_sums + sum_bytes);
+  // Where two blocks fit a multiprocessor, some are placed so while other multiprocessors idle.
+  if (even && blocks <= BlocksAtOnce(device, cluster)) {
+    shared_bytes = std::max(shared_bytes, device.shared_bytes_per_block / 2 + kStaticSharedBytes);
+  }
 }
 
 Workspace Schedule::workspace(const Variant& variant, int64_t m) const {

@@ -43,6 +43,9 @@ const std::vector<Variant>& Variants();
 bool Exists(const Device& device, const Variant& variant, Packing packing);
 bool IsValid(const Device& device, const Variant& variant, const Problem& problem);
 
+// With one to a multiprocessor.
+int BlocksAtOnce(const Device& device, int cluster);
+
 // Offsets in bytes. The largest magnitude of a call, when one is needed, is at 0.
 struct Workspace {
   // `slots` counts the rows with the padding of their tiles.

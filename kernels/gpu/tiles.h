@@ -55,17 +55,14 @@ struct ShortTile {
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return strips * kWarpRows; }
 };
 
-inline constexpr std::array<ShortTile, 12> kShortTiles = {{
-    {4, 1, 1},
+inline constexpr std::array<ShortTile, 9> kShortTiles = {{
     {4, 1, 2},
     {4, 1, 4},
     {4, 1, 6},
-    {4, 2, 2},
     {4, 2, 3},
     {4, 2, 4},
     {8, 1, 1},
     {8, 1, 2},
-    {8, 2, 2},
     {8, 2, 4},
     {8, 1, 4},
 }};
@@ -104,13 +101,16 @@ struct WgmmaTile {
   }
 };
 
-inline constexpr std::array<WgmmaTile, 25> kWgmmaTiles = {{
-    {1, 4, 8, 1},   {2, 2, 8, 1},  {3, 1, 8, 1},         {4, 1, 8, 1},         {1, 2, 16, 1},
-    {1, 2, 32, 1},  {1, 4, 16, 1}, {2, 2, 16, 1},        {3, 1, 16, 1},        {4, 1, 16, 1},
-    {1, 4, 32, 1},  {2, 2, 32, 1}, {4, 1, 32, 1},        {1, 2, 64, 1},        {2, 1, 64, 1},
-    {1, 4, 64, 1},  {4, 1, 64, 1}, {1, 2, 128, 1},       {2, 1, 128, 1},       {2, 1, 192, 2},
-    {2, 1, 256, 2}, {2, 2, 64, 1}, {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
+// clang-format off
+inline constexpr std::array<WgmmaTile, 21> kWgmmaTiles = {{
+    {1, 4, 8, 1}, {2, 2, 8, 1}, {3, 1, 8, 1},
+    {1, 2, 16, 1}, {1, 4, 16, 1}, {3, 1, 16, 1}, {4, 1, 16, 1},
+    {1, 2, 32, 1}, {1, 4, 32, 1}, {2, 2, 32, 1},
+    {1, 2, 64, 1}, {2, 1, 64, 1}, {2, 2, 64, 1}, {4, 1, 64, 1},
+    {1, 2, 128, 1}, {2, 1, 128, 1}, {2, 1, 192, 2}, {2, 1, 256, 2},
+    {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
 }};
+// clang-format on
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
   if (IsPlain(packing)) return false;

@@ -65,9 +65,12 @@ class Bench {
     return csv_ ? absl::OkStatus() : absl::DataLossError("cannot write the results");
   }
 
-  absl::Status Load(const WeightShape& shape) {
+  absl::Status Load(const WeightShape& shape, const std::string& activation) {
     WeightOptions options{.shape = shape};
-    if (shape.format == Format::kFp8Tensor) {  // A static scale, as its peers have.
+    BLOCKGEMM_ASSIGN_OR_RETURN(options.activation, ParseActivation(activation));
+    activation_ = activation;
+    // A static scale, as its peers have.
+    if (shape.format == Format::kFp8Tensor && activation != "none") {
       options.activation.input_scale.values = {NormalValues::kBound / InfoOf(shape.element).max};
     }
     const absl::Span<const uint16_t> values = weight_values_.First(shape.l * shape.n * shape.k);
@@ -84,24 +87,23 @@ class Bench {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Call> CallOf(const Shape& shape) {
+  Call CallOf(const Shape& shape) {
     const int64_t m = shape.m * shape.weight.l;
     Call call{.x = x_values_.First(m * shape.weight.k),
               .group_rows = GroupRows(shape),
               .uneven = shape.uneven};
-    BLOCKGEMM_ASSIGN_OR_RETURN(const ActivationRequest request, ParseActivation(shape.activation));
-    BLOCKGEMM_ASSIGN_OR_RETURN(call.options.activation,
-                               ResolveCallActivation(weight_->spec(), request));
+    call.options.activation = weight_->spec().activation;
     call.problem = ProblemOf(*weight_, call.options.activation.recipe, m,
                              shape.weight.l - std::ranges::count(call.group_rows, 0));
     return call;
   }
 
   absl::Status Measure(const Shape& shape) {
-    if (weight_ == nullptr || weight_->spec().shape != shape.weight) {
-      BLOCKGEMM_RETURN_IF_ERROR(Load(shape.weight));
+    if (weight_ == nullptr || weight_->spec().shape != shape.weight ||
+        activation_ != shape.activation) {
+      BLOCKGEMM_RETURN_IF_ERROR(Load(shape.weight, shape.activation));
     }
-    BLOCKGEMM_ASSIGN_OR_RETURN(const Call call, CallOf(shape));
+    const Call call = CallOf(shape);
     const SpotCheck check(*truth_, call);
     const auto outputs = static_cast<size_t>(call.problem.m * shape.weight.n);
     if (y_.size() < outputs) y_.resize(outputs);
@@ -142,6 +144,7 @@ class Bench {
   NormalValues x_values_{/*seed=*/2};
   std::vector<uint16_t> y_;
   const Weight* weight_ = nullptr;
+  std::string activation_;  // As the weight was loaded.
   std::optional<reference::Matrices> truth_;
   double bytes_ratio_ = 0;
   int measurements_ = 0;

@@ -8,6 +8,7 @@
 #include <set>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "tests/kernels/conformance/harness.h"
@@ -128,6 +129,24 @@ TEST(Accuracy, EveryCodeAndScale) {
 
 TEST(Accuracy, ScalesThatSpanAWideRange) {
   for (const int64_t k : {488, 700}) CheckData({11, 140, k}, Values::kWide, Demand::kBounds);
+}
+
+// A GPU may lay such a weight out differently, and a call may still ask for any Q.
+TEST(Accuracy, Mxfp4UploadedWeightOnly) {
+  Random random(6);
+  for (const auto& [values, demand] : {std::pair{Values::kIntegers, Demand::kEquality},
+                                       {Values::kFullRange, Demand::kBounds},
+                                       {Values::kWide, Demand::kBounds}}) {
+    for (const int64_t k : {488, 1153}) {
+      TestWeight weight = RandomWeight(ShapeOf(Format::kMxfp4, 140, k), values, random);
+      weight.options.activation.none = true;
+      const Subject subject(weight);
+      for (const Recipe& recipe : MainRecipes(Format::kMxfp4)) {
+        const CallPlan plan{.m = 21, .recipe = recipe, .values = values};
+        subject.Check(RandomCall(subject.spec(), plan, random), demand);
+      }
+    }
+  }
 }
 
 TEST(Accuracy, TheLongestSum) {

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
+#include <vector>
 
 #include "kernels/formats/codec.h"
 #include "kernels/reference/reference.h"
@@ -44,14 +46,14 @@ double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row
          (row < std::ssize(slab.multipliers) ? slab.multipliers[row] : 1);
 }
 
-bool IsWide(const TestWeight& weight) {
+gpu::PackedSlab PackOneSlab(const TestWeight& weight, gpu::Packing packing) {
   const auto source = Must(weight.Source());
   gpu::PackedSlab packed;
   Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
-    gpu::PackSlab(source->spec(), slab, packed);
+    gpu::PackSlab(source->spec(), slab, packing, packed);
     return absl::OkStatus();
   }));
-  return packed.wide_scales;
+  return packed;
 }
 
 TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
@@ -64,7 +66,7 @@ TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
       gpu::PackedSlab packed;
       int wrong = 0;
       Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
-        gpu::PackSlab(source->spec(), slab, packed);
+        gpu::PackSlab(source->spec(), slab, gpu::PackingOf(shape.format), packed);
         for (int64_t row = 0; row < CeilDiv<int64_t>(slab.rows, 64) * 64; ++row) {
           std::vector<double> expected;
           if (row < slab.rows) expected = truth.Row(slab.matrix, slab.first_row + row);
@@ -82,13 +84,31 @@ TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
   }
 }
 
+TEST(Pack, SpreadingMovesOnlyTheBitsOfCodesAndAsDrawn) {
+  constexpr std::array<int, 16> kPlaceOfBit = {6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11};
+  Random random(2);
+  for (const gpu::Packing spread : {gpu::Packing::kSpreadMxfp4, gpu::Packing::kSpreadNvfp4}) {
+    const Format format = spread == gpu::Packing::kSpreadMxfp4 ? Format::kMxfp4 : Format::kNvfp4;
+    const TestWeight weight = RandomWeight(ShapeOf(format, 64, 128), Values::kFullRange, random);
+    std::vector<uint8_t> expected = PackOneSlab(weight, gpu::Blocked(spread)).blocks;
+    for (int byte = 0; byte < 4096; byte += 2) {
+      const int nibbles = expected[byte] | expected[byte + 1] << 8;
+      int moved = 0;
+      for (int bit = 0; bit < 16; ++bit) moved |= (nibbles >> bit & 1) << kPlaceOfBit[bit];
+      expected[byte] = static_cast<uint8_t>(moved);
+      expected[byte + 1] = static_cast<uint8_t>(moved >> 8);
+    }
+    EXPECT_EQ(PackOneSlab(weight, spread).blocks, expected);
+  }
+}
+
 TEST(Pack, ARowIsWideOnlyPastWhatE4M3HoldsAndZeroBlocksDoNotCount) {
   TestWeight weight = WeightOf(ShapeOf(Format::kMxfp4, 1, 128),
                                [](int64_t, int64_t k) { return k < 64 ? 1.0F : 0.0F; });
   weight.scales = {130, 119, 0, 250};
-  EXPECT_FALSE(IsWide(weight));
+  EXPECT_FALSE(PackOneSlab(weight, gpu::Packing::kMxfp4).wide_scales);
   weight.scales[1] = 118;
-  EXPECT_TRUE(IsWide(weight));
+  EXPECT_TRUE(PackOneSlab(weight, gpu::Packing::kMxfp4).wide_scales);
 }
 
 }  // namespace
