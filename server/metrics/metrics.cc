@@ -26,17 +26,6 @@ int64_t RoundedUp(int64_t m) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(m)));
 }
 
-// Earlier releases had these metrics under other names, which dashboards may still use.
-void AddOlderNames(std::vector<prometheus::MetricFamily>& families) {
-  for (const auto& [name, older] : {std::pair{"blockgemm_merged_calls", "blockgemm_launch_calls"},
-                                    std::pair{"blockgemm_queue_depth", "blockgemm_queued_calls"}}) {
-    const auto found = std::ranges::find(families, name, &prometheus::MetricFamily::name);
-    if (found == families.end()) continue;
-    families.push_back(
-        {older, absl::StrCat("The same as ", name, "."), found->type, found->metric});
-  }
-}
-
 }  // namespace
 
 CodeCounter::CodeCounter(prometheus::Family<prometheus::Counter>& family, std::string label,
@@ -176,7 +165,6 @@ std::string Metrics::Render(const std::vector<Reading>& readings) const {
     sample.gauge.value = static_cast<double>(reading.value);
     families.push_back({reading.name, reading.help, prometheus::MetricType::Gauge, {sample}});
   }
-  AddOlderNames(families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

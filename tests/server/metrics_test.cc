@@ -24,7 +24,6 @@ TEST(Metrics, TimeEachStageByShapeAndCountCallsByCode) {
   EXPECT_EQ(host.Metric(R"(blockgemm_rpcs_total{code="OK",method="UploadWeights"})"), 1);
   EXPECT_EQ(host.Metric("blockgemm_weight_bytes"), weight.device_bytes);
   EXPECT_EQ(host.Metric("blockgemm_merged_calls_count"), 3);
-  EXPECT_EQ(host.Metric("blockgemm_launch_calls_count"), 3);
   const int rows = 3 + 4 + 5;
   EXPECT_EQ(host.Metric(R"(blockgemm_transferred_bytes_total{direction="in"})"),
             16 * (16 + 1) + rows * 32 * 2);

@@ -161,7 +161,7 @@ def test_killing_one_under_the_commands_load_loses_no_call(
     command += ["--warmup", "0", "--seconds", "2", "--csv", tmp_path / "perf.csv"]
     with subprocess.Popen([*command, "--transport", *transport]) as perf:
         eventually(
-            lambda: servers[0].metric("blockgemm_launch_calls_sum") > 20 or perf.poll() is not None
+            lambda: servers[0].metric("blockgemm_merged_calls_sum") > 20 or perf.poll() is not None
         )
         kill(servers[0])
     assert perf.returncode == 0  # It checks answers itself.
