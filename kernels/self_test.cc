@@ -26,12 +26,13 @@ namespace {
 constexpr int64_t kN = 76;
 constexpr int64_t kK = 296;
 
-// Kernels finish a 16-bit Y and a general one by different code.
+// Kernels finish each of these by different code, and some hand the last to another kernel.
 struct Case {
   int64_t m;
   DType y_type;
+  float beta;
 };
-constexpr Case kCases[] = {{37, DType::kF32}, {3, DType::kBf16}};
+constexpr Case kCases[] = {{37, DType::kF32, 0}, {3, DType::kBf16, 0}, {5, DType::kF32, 1}};
 
 // Normal values in bf16, whose magnitude changes every 16 so that neighbouring scales differ.
 std::vector<uint8_t> MadeUpValues(int64_t count, std::minstd_rand& random) {
@@ -92,8 +93,9 @@ class Examiner {
     for (const auto& [name, family] : families_) {
       if (!family.passed()) dropped_.insert(name);
     }
-    for (const WeightShape& shape : Shapes())
+    for (const WeightShape& shape : Shapes()) {
       BLOCKGEMM_RETURN_IF_ERROR(TestWeight({.shape = shape}));
+    }
     // Weight-only MXFP4 may have a layout and kernels of its own.
     return TestWeight(
         {.shape = {Format::kMxfp4, Element::kE2M1, 1, kN, kK}, .activation = {.none = true}});
@@ -132,15 +134,17 @@ class Examiner {
     std::set<std::string_view>& offered = offers_[kind];
     for (const Tactic& tactic : backend_.Tactics(precise)) offered.insert(tactic.family);
 
-    const GemmOptions options{.activation = {recipe}, .y_type = each.y_type};
+    const GemmOptions options{.activation = {recipe}, .y_type = each.y_type, .beta = each.beta};
     const std::vector<uint8_t> x = MadeUpValues(each.m * kK, random_);
+    const std::vector<uint8_t> c = MadeUpValues(each.m * kN, random_);
     std::vector<uint8_t> y(each.m * kN * SizeOf(each.y_type));
-    const Rows rows{.m = each.m, .x = x.data(), .y = y.data()};
+    const Rows rows{.m = each.m, .x = x.data(), .c = c.data(), .y = y.data()};
     const std::vector<reference::Expected> expected =
         reference::Product(truth, options, rows).All(1);
     // Were every answer the same, one that a kernel never wrote could pass on what the last left.
     GemmOptions negated = options;
     negated.alpha = -1;
+    negated.beta = -each.beta;
     bool negate = false;
 
     for (const Tactic& tactic :

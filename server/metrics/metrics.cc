@@ -1,6 +1,5 @@
 #include "server/metrics/metrics.h"
 
-#include <algorithm>
 #include <bit>
 #include <utility>
 

@@ -85,7 +85,8 @@ TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
 }
 
 TEST(Pack, SpreadingMovesOnlyTheBitsOfCodesAndAsDrawn) {
-  constexpr std::array<int, 16> kPlaceOfBit = {6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11};
+  constexpr std::array<int, 16> kPlaceOfBit = {6, 7, 8, 15, 3,  4,  5,  12,
+                                               0, 1, 2, 9,  13, 14, 10, 11};
   Random random(2);
   for (const gpu::Packing spread : {gpu::Packing::kSpreadMxfp4, gpu::Packing::kSpreadNvfp4}) {
     const Format format = spread == gpu::Packing::kSpreadMxfp4 ? Format::kMxfp4 : Format::kNvfp4;
