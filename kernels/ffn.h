@@ -47,7 +47,7 @@ struct FfnRows {
   void* y = nullptr;                      // [m, n]
 };
 
-// One of a layer's two products. Its problem has m * max(top_k, 1) rows.
+// One of a layer's two products, with a tactic for its FfnProblemOf.
 struct FfnStep {
   const Weight* weight = nullptr;
   Tactic tactic;

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "kernels/formats/quantize.h"
+#include "kernels/tactics.h"
 
 namespace blockgemm::server {
 namespace {
@@ -122,10 +123,10 @@ absl::StatusOr<RunTimes> Launcher::Run(const FfnWork& first, absl::Span<Call* co
     rows += CountRoutedRows(piece.m, first.options.top_k, piece.expert_ids);
   }
   const auto step = [&](const Product& product) {
-    Problem launch = product.problem;
-    launch.m = std::max<int64_t>(rows, 1);
     // At most so many: merged calls may share experts, and a slice may miss some.
-    launch.groups = std::min({launch.m, launch.shape.l, launch.groups * std::ssize(calls)});
+    const int64_t experts = product.problem.groups * std::ssize(calls);
+    const Problem launch =
+        FfnProblemOf(product.weight(), rows, experts, product.problem.accumulation);
     return FfnStep{&product.weight(), TacticFor(product, launch)};
   };
   return backend_.RunFfn(step(first.gate_up), step(first.down), first.options, ffn_pieces_);

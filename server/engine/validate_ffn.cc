@@ -90,12 +90,10 @@ absl::Status Validate(const FfnRequest& request, Call& call) {
                  .y_type = call.y_type};
   const auto ids = request.routing ? absl::MakeConstSpan(request.routing->expert_ids)
                                    : absl::Span<const int32_t>();
-  const int64_t rows = std::max<int64_t>(CountRoutedRows(call.m, ffn.options.top_k, ids.data()), 1);
-  const int64_t experts = std::max<int64_t>(CountExperts(ids), 1);
+  const int64_t rows = CountRoutedRows(call.m, ffn.options.top_k, ids.data());
+  const int64_t experts = CountExperts(ids);
   for (Product* product : {&ffn.gate_up, &ffn.down}) {
-    const Weight& weight = product->weight();
-    product->problem =
-        ProblemOf(weight, weight.spec().activation.recipe, rows, experts, request.accumulation);
+    product->problem = FfnProblemOf(product->weight(), rows, experts, request.accumulation);
   }
   return absl::OkStatus();
 }
