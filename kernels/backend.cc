@@ -44,7 +44,9 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,
     if (device != "auto") continue;
     // A GPU that is there and should work, but does not, is reported and not papered over.
     absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(vendor, 0);
-    if (!absl::IsNotFound(gpu.status()) && !absl::IsFailedPrecondition(gpu.status())) return gpu;
+    if (absl::IsNotFound(gpu.status())) continue;
+    if (!absl::IsFailedPrecondition(gpu.status())) return gpu;
+    if (options.on_unusable_gpu) options.on_unusable_gpu(std::string(gpu.status().message()));
   }
   if (device == "auto" || device == "cpu") return cpu::MakeBackend(options.cpu_threads);
   return Invalid("device: \"%.64s\" is not auto, cpu, cuda:N or hip:N", device);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -80,6 +81,8 @@ class Backend {
 
 struct BackendOptions {
   int cpu_threads = 0;  // 0 is one per core.
+  // Told why, when "auto" passes over a GPU that is there.
+  std::function<void(std::string_view reason)> on_unusable_gpu;
 };
 
 // `device` is "auto", "cpu", "cuda:N" or "hip:N". "auto" takes a GPU if there is one; a device that

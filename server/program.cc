@@ -133,6 +133,7 @@ int Main(int argc, char** argv, BackendOpener open_backend) try {
   auto& flags = std::get<Flags>(parsed);
   TuneProcessForCalls();
   StartLogging(flags.log_format);
+  flags.backend.on_unusable_gpu = [](std::string_view reason) { Log(Severity::kWarning, reason); };
   const absl::Status status =
       flags.self_test ? PrintSelfTest(flags, open_backend) : Serve(std::move(flags), open_backend);
   if (!status.ok()) Say(Severity::kError, "%s", status.message());
