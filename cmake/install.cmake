@@ -44,8 +44,8 @@ set(vocabulary
   kernels/activation.h kernels/call.h kernels/ffn.h kernels/weight.h
   kernels/formats/layout.h kernels/formats/types.h)
 install_library(kernels
-  HEADERS ${vocabulary} kernels/backend.h kernels/source.h kernels/tactics.h kernels/tuning.h
-    kernels/formats/names.h)
+  HEADERS ${vocabulary} kernels/backend.h kernels/self_test.h kernels/source.h kernels/tactics.h
+    kernels/tuning.h kernels/formats/names.h)
 if(BLOCKGEMM_CUDA OR BLOCKGEMM_HIP)
   install_header(kernels kernels/gpu/ffn.h)
   install_header(kernels kernels/gpu/gemm.h)

@@ -1,7 +1,8 @@
 // The C++ client. Failures carry the status codes that blockgemm.proto lists.
 //
 //   auto client = blockgemm::Client::Connect("127.0.0.1:50051");
-//   client->Upload({.name = "w", .weight = DenseWeight{{DType::kF32, {n, k}, BytesOf(w)}}});
+//   const DenseWeight weight = {{DType::kF32, {n, k}, BytesOf(w)}, Format::kMxfp4};
+//   client->Upload({.name = "w", .weight = weight});
 //   auto result = client->Gemm({.weight = "w", .x = Tensor{DType::kF32, {m, k}, BytesOf(x)}});
 #pragma once
 
