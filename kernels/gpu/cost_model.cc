@@ -9,62 +9,62 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 84.9;
-constexpr double kPrepareLaunch = 1450;
-constexpr double kPreparePerByte = 0.000245;
-constexpr double kMemoryLatency = 742;
-constexpr double kMemoryRate = 3620;
-constexpr double kMmaMemoryRate = 2790;
-constexpr double kL2Rate = 42400;
-constexpr double kL2PerByte = 0.0000293;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 118;
+constexpr double kLaunch = 168;
+constexpr double kPrepareLaunch = 1480;
+constexpr double kPreparePerByte = 0.000176;
+constexpr double kMemoryLatency = 831;
+constexpr double kMemoryRate = 3640;
+constexpr double kMmaMemoryRate = 2730;
+constexpr double kL2Rate = 47300;
+constexpr double kL2PerByte = 0.0000223;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 99.6;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.888;
-constexpr double kPromotePerToken = 0.632;
-constexpr double kScalePerToken = 1.42;
-constexpr double kSwappedPerRow = 0.327;
-constexpr double kFold = 74.5;
-constexpr double kWidenFp4 = 154;
-constexpr double kWidenFp8 = 161;
-constexpr double kStageLatency = 16.4;
-constexpr double kChunkLatency = 13;
-constexpr double kScaleLatency = 48;
+constexpr double kTensorPerTokenByte = 0.878;
+constexpr double kPromotePerToken = 0.705;
+constexpr double kScalePerToken = 1.17;
+constexpr double kSwappedPerRow = 0.229;
+constexpr double kFold = 95.7;
+constexpr double kWidenFp4 = 141;
+constexpr double kWidenFp8 = 195;
+constexpr double kStageLatency = 30;
+constexpr double kChunkLatency = 8.55;
+constexpr double kScaleLatency = 78.4;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.271;
-constexpr double kOrdinaryExposed = 0.285;
+constexpr double kLoneSlowdown = 0.993;
+constexpr double kOrdinaryExposed = 0.254;
 
-constexpr double kWgmmaStart = 1430;
-constexpr double kStorePerToken = 3.91;
-constexpr double kPartsStart = 329;
-constexpr double kPartsPerToken = 1.43;
-constexpr double kClusterStart = 15.9;
-constexpr double kClusterPerBlock = 407;
-constexpr double kClusterPerToken = 2.49;
-constexpr double kPairStart = 1390;
+constexpr double kWgmmaStart = 1090;
+constexpr double kStorePerToken = 5.19;
+constexpr double kPartsStart = 596;
+constexpr double kPartsPerToken = 1.08;
+constexpr double kClusterStart = 70.8;
+constexpr double kClusterPerBlock = 178;
+constexpr double kClusterPerToken = 7.73;
+constexpr double kPairStart = 666;
 
-constexpr double kMmaStart = 2580;
-constexpr double kMmaWiden = 188;
-constexpr double kMmaPerToken = 0.913;
-constexpr double kMmaLatency = 449;
-constexpr double kMmaMultiprocessorRate = 50.2;
-constexpr double kMmaPerPart = 8.76;
-constexpr double kFusedStart = 14.1;
-constexpr double kFusedPerTile = 2.94;
-constexpr double kFusedPerTurn = 102;
-constexpr double kFusedFp8Block = 3.51;
+constexpr double kMmaStart = 2680;
+constexpr double kMmaWiden = 140;
+constexpr double kMmaPerToken = 1.32;
+constexpr double kMmaLatency = 469;
+constexpr double kMmaMultiprocessorRate = 55.2;
+constexpr double kMmaPerPart = 2.8;
+constexpr double kFusedStart = 11.3;
+constexpr double kFusedPerTile = 3.77;
+constexpr double kFusedPerTurn = 58.7;
+constexpr double kFusedFp8Block = 4.45;
 
 // Of a warp alone on its scheduler.
 constexpr double kShortStart = 1610;
-constexpr double kShortPerStrip = 76.8;
-constexpr double kShortPerOctet = 134;
-constexpr double kShortPerPairedOctet = 109;
-constexpr double kShortPerFloatOctet = 284;
-constexpr double kShortPerNvfp4Octet = 495;
-constexpr double kShortPerQuad = 34.3;
-constexpr double kShortSharing = 0.538;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 129;
-constexpr double kShortPerWeightByte = 0.000237;
+constexpr double kShortPerStrip = 69.8;
+constexpr double kShortPerOctet = 99.8;
+constexpr double kShortPerPairedOctet = 83.7;
+constexpr double kShortPerFloatOctet = 290;
+constexpr double kShortPerNvfp4Octet = 436;
+constexpr double kShortPerQuad = 40.3;
+constexpr double kShortSharing = 0.571;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 119;
+constexpr double kShortPerWeightByte = 0.000202;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
