@@ -101,7 +101,9 @@ void Server::Refuse(State state) {
 
 bool Server::Drain() {
   Refuse(State::kStopping);
-  return engine_.in_flight().AwaitEmpty(absl::Now() + options_.grace_period);
+  const bool finished = engine_.in_flight().AwaitEmpty(absl::Now() + options_.grace_period);
+  if (!finished && shm_ != nullptr) shm_->StopCalls();
+  return finished;
 }
 
 std::vector<Metrics::Reading> Server::Readings() {

@@ -31,6 +31,7 @@ class ShmFront {
 
   // Creates a region and returns its ticket. From any thread.
   absl::StatusOr<std::string> Open();
+  void StopCalls() { poller_.Stop(); }
 
   const std::string& socket_name() const { return socket_name_; }
   const Ledger& regions() const { return slots_; }

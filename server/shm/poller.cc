@@ -20,9 +20,13 @@ Poller::Poller(Engine& engine, Metrics& metrics)
     : engine_(engine), outcomes_(metrics.Calls("shm")), thread_([this] { Work(); }) {}
 
 Poller::~Poller() {
+  Stop();
+  thread_.join();
+}
+
+void Poller::Stop() {
   stopping_ = true;
   wake_.Signal();
-  thread_.join();
 }
 
 void Poller::Add(std::shared_ptr<Region> region) {
@@ -57,7 +61,9 @@ bool Poller::Serve() {
   bool accepted = false;
   bool busy = false;
   for (const auto& region : regions_) {
-    if (region->HasRequest() && !stopping_) {
+    if (stopping_) {
+      region->Stop();
+    } else if (region->HasRequest()) {
       region->Accept(engine_, waiter_, outcomes_);
       accepted = true;
     }

@@ -19,8 +19,11 @@ namespace blockgemm::server {
 class Poller {
  public:
   Poller(Engine& engine, Metrics& metrics);
-  // Answers the calls that it has accepted.
+  // Stops, and answers the calls that it has accepted.
   ~Poller();
+
+  // From any thread. Takes no more calls, and ends those that have launches left with UNAVAILABLE.
+  void Stop();
 
   // From any thread. The poller lets go of a region once that is closed and has no call.
   void Add(std::shared_ptr<Region> region);

@@ -97,7 +97,7 @@ absl::StatusOr<std::unique_ptr<Call>> Region::Admit(Engine& engine) {
   };
   BLOCKGEMM_ASSIGN_OR_RETURN(auto call, DecodeCall(*message, data(), arrival, admit));
   call->cancelled = [this, sequence = sequence_] {
-    return closed_ || header().cancelled.load() == sequence;
+    return closed_ || stopped_ || header().cancelled.load() == sequence;
   };
   return call;
 }
@@ -117,6 +117,7 @@ void Region::Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outc
 
 void Region::AnswerIfFinished(Engine& engine, CodeCounter& outcomes) {
   if (!busy() || !call_->finished) return;
+  if (stopped_ && absl::IsCancelled(call_->status)) call_->status = StoppingError();
   Answer(call_->status);
   outcomes.Count(call_->status.code());
   engine.Record(*call_);

@@ -33,6 +33,8 @@ class Region {
   // The rest is for the poller's thread.
   bool busy() const { return call_ != nullptr; }
   bool HasRequest() const { return !busy() && header().submitted.load() != sequence_; }
+  // Ends its call with UNAVAILABLE, in place of the next launch.
+  void Stop() { stopped_ = true; }
   void SetServerAsleep(bool asleep) const { header().server_asleep.store(asleep ? 1 : 0); }
   // Queues the request's call, or answers with why not.
   void Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outcomes);
@@ -52,6 +54,7 @@ class Region {
   Mapping mapping_;
   std::unique_ptr<PinnedRegion> pin_;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> stopped_ = false;
 
   uint32_t sequence_ = 0;  // Of the last request taken.
   uint64_t id_ = 0;

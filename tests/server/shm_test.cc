@@ -38,6 +38,22 @@ TEST(NoShm, SaysHowToTurnItOn) {
               IsError(StatusCode::kFailedPrecondition, "--shm"));
 }
 
+TEST(ShmDrain, EndsACallThatOutlastsTheGracePeriodAfterItsCurrentSlice) {
+  server::Options options = {.shm = true};
+  options.grace_period = absl::ZeroDuration();
+  TestServer host(options);
+  host.UploadOnes("w", 32, 32);
+  const Client client = host.Connect({.shm = true});
+  host.backend.max_rows = 1;
+  host.backend.Hold();
+  const auto answer = host.Start([client] { return client.Gemm(Constant(8, 32, 6).On("w")); });
+  Eventually([&] { return !host.backend.launches().empty(); });
+  EXPECT_FALSE(host.server->Drain());
+  host.backend.Release();
+  EXPECT_THAT(answer.get().status(), IsError(StatusCode::kUnavailable, "stopping"));
+  EXPECT_EQ(host.backend.launches().size(), 1);
+}
+
 TEST_F(Shm, ChainsCallsInPlace) {
   const auto region = Must(host_.client.OpenRegion(4096));
   GemmRequest request = InPlace(*region, 6);
