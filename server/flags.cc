@@ -9,13 +9,12 @@
 namespace blockgemm::server {
 namespace {
 
+// An unset variable in a script must not switch a protection or a store off.
+std::string CheckPath(const std::string& value) { return value.empty() ? "the path is empty" : ""; }
+
 void DefineSecurity(CLI::App& app, Options& options) {
   const auto file = [&app](const char* flag, std::string& path, const char* help) {
-    // An unset variable in a script must not switch a protection off.
-    const auto named = [](const std::string& value) {
-      return value.empty() ? "names no file" : "";
-    };
-    app.add_option(flag, path, help)->check(named)->type_name("FILE")->group("Security");
+    app.add_option(flag, path, help)->check(CheckPath)->type_name("FILE")->group("Security");
   };
   file("--token-file", options.token_file,
        "Bearer tokens, one a line; `compute` after one bars it from changing weights");
@@ -84,10 +83,13 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--self-test", flags.self_test, "Test the kernels on the device, report, and exit");
   app.add_flag("--shm", options.shm, "Let callers on this host use shared memory");
   app.add_option("--store", options.store,
-                 "A folder that keeps weights and tuned tactics across restarts");
-  app.add_option("--preload", options.preload, "A store to load at the start and never write to");
+                 "A folder that keeps weights and tuned tactics across restarts")
+      ->check(CheckPath);
+  app.add_option("--preload", options.preload, "A store to load at the start and never write to")
+      ->check(CheckPath);
   app.add_option("--tuning-file", options.tuning_file,
-                 "Tuned tactics: read at the start, written when one is kept");
+                 "Tuned tactics: read at the start, written when one is kept")
+      ->check(CheckPath);
   app.add_option_function<std::string>(
          "--log-format",
          [&flags](const std::string& name) {

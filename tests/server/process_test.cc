@@ -68,6 +68,9 @@ TEST(ServerProcess, RefusesBadFlags) {
                                                {"--max-merge", "0", "--max-merge"},
                                                {"--log-format", "xml", "xml"},
                                                {"--stall-seconds", "nan", "nan"},
+                                               {"--store", "", "--store"},
+                                               {"--preload", "", "--preload"},
+                                               {"--tuning-file", "", "--tuning-file"},
                                                {"--token-file", "", "--token-file"}}) {
     Process process({flag, value});
     ASSERT_THAT(process.log(), testing::AllOf(HasSubstr(complaint), Not(HasSubstr("ready"))));
