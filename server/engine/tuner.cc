@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "kernels/activation.h"
 #include "kernels/errors.h"
 #include "kernels/made_up.h"
@@ -20,6 +21,8 @@ namespace {
 
 constexpr size_t kTimedLaunches = 9;
 
+absl::Status BrokenOff() { return absl::CancelledError("tuning was broken off"); }
+
 struct Target {
   WeightHandle stored;  // Null for a described weight.
   WeightSpec described;
@@ -27,6 +30,24 @@ struct Target {
   Problem problem;
 
   const WeightSpec& spec() const { return stored ? stored->weight->spec() : described; }
+};
+
+// A made-up weight whose load, which holds up uploads, ends at the next slab once it is unwanted.
+class AbandonableSource final : public WeightSource {
+ public:
+  AbandonableSource(WeightSpec spec, absl::FunctionRef<bool()> abandoned)
+      : source_(std::move(spec)), abandoned_(abandoned) {}
+
+  const WeightSpec& spec() const override { return source_.spec(); }
+  absl::Status Read(WeightSlab& slab) const override {
+    if (const absl::MutexLock lock(&mutex_); abandoned_()) return BrokenOff();
+    return source_.Read(slab);
+  }
+
+ private:
+  const MadeUpSource source_;
+  const absl::FunctionRef<bool()> abandoned_;
+  mutable absl::Mutex mutex_;
 };
 
 absl::StatusOr<Target> Resolve(Engine& engine, const TacticQuery& query) {
@@ -84,11 +105,12 @@ absl::StatusOr<TacticList> ListTactics(Engine& engine, const TacticQuery& query)
 }
 
 absl::Status Tune(Engine& engine, const TacticQuery& query, bool keep,
-                  absl::FunctionRef<bool(const TuneProgress&)> report) {
+                  absl::FunctionRef<bool(const TuneProgress&)> report,
+                  absl::FunctionRef<bool()> abandoned) {
   BLOCKGEMM_ASSIGN_OR_RETURN(Target target, Resolve(engine, query));
   if (target.stored == nullptr) {
-    BLOCKGEMM_ASSIGN_OR_RETURN(target.stored,
-                               engine.registry().Load(MadeUpSource(target.described)));
+    const AbandonableSource source(target.described, abandoned);
+    BLOCKGEMM_ASSIGN_OR_RETURN(target.stored, engine.registry().Load(source));
   }
   // A call of more rows runs in slices, so a slice is what there is to time.
   Problem slice = target.problem;
@@ -114,7 +136,7 @@ absl::Status Tune(Engine& engine, const TacticQuery& query, bool keep,
       for (const Problem& problem : problems) alone.Set(problem, progress.best);
       progress.tuning_json = alone.ToJson();
     }
-    if (!report(progress)) return absl::CancelledError("tuning was broken off");
+    if (!report(progress)) return BrokenOff();
   }
   if (!keep) return absl::OkStatus();
   return engine.planner().Keep(problems, progress.best);

@@ -18,7 +18,8 @@ namespace internal = grpc::internal;
 
 absl::Status Rpc::Require(Role role) const {
   if (role_ >= role) return absl::OkStatus();
-  return absl::PermissionDeniedError("a compute token may not change weights or tactics");
+  return absl::PermissionDeniedError(
+      "a compute token may not change weights or tactics, or tune a described shape");
 }
 
 // Wraps gRPC's own handler, which sends the last reply after ours has returned and may stall there.

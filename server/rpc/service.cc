@@ -157,14 +157,19 @@ absl::Status Service::ListTactics(const v1::ListTacticsRequest& request,
 absl::Status Service::Tune(Rpc& rpc, Stream& stream) {
   v1::TuneRequest request;
   BLOCKGEMM_RETURN_IF_ERROR(ReadSmall(rpc, stream, request));
-  // A kept choice may change the bits that other callers get.
-  if (request.keep()) BLOCKGEMM_RETURN_IF_ERROR(rpc.Require(Role::kOwner));
+  // A kept choice may change the bits that other callers get, and a described weight takes as
+  // much of the device's memory as an upload.
+  if (request.keep() || request.problem().has_shape()) {
+    BLOCKGEMM_RETURN_IF_ERROR(rpc.Require(Role::kOwner));
+  }
   BLOCKGEMM_ASSIGN_OR_RETURN(const TacticQuery query, Decode(request.problem()));
-  return server::Tune(parts_.engine, query, request.keep(), [&](const TuneProgress& step) {
+  const auto report = [&](const TuneProgress& step) {
     v1::TuneResponse response;
     Encode(step, response);
     return rpc.Write(stream, Serialize(response));
-  });
+  };
+  const auto abandoned = [&rpc] { return rpc.context().IsCancelled(); };
+  return server::Tune(parts_.engine, query, request.keep(), report, abandoned);
 }
 
 absl::Status Service::GetServerInfo(const v1::GetServerInfoRequest& /*request*/,

@@ -67,6 +67,13 @@ TEST_F(Guarded, AComputeTokenMayDoAllButChangeWeightsAndTactics) {
 
   v1::TuneRequest tune;
   Encode(TacticQuery{.weight = ShapeOf(Format::kMxfp4, 16, 32)}, *tune.mutable_problem());
+  EXPECT_THAT(call_(MethodPath("Tune"), tune.SerializeAsString(), "Bearer use").status(),
+              IsError(StatusCode::kPermissionDenied));
+  Must(call_(MethodPath("Tune"), tune.SerializeAsString(), "Bearer own"));
+
+  Must(
+      host_.Connect({.token = "own"}).Upload(UploadOf("w", Ones(ShapeOf(Format::kMxfp4, 16, 32)))));
+  tune.mutable_problem()->set_weight("w");
   Must(call_(MethodPath("Tune"), tune.SerializeAsString(), "Bearer use"));
   tune.set_keep(true);
   EXPECT_THAT(call_(MethodPath("Tune"), tune.SerializeAsString(), "Bearer use").status(),

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "kernels/tuning.h"
+#include "server/engine/tuner.h"
 #include "tests/server/test_server.h"
 
 namespace blockgemm::test {
@@ -106,6 +107,15 @@ TEST_F(Tactics, EntriesOfAnotherDeviceAreIgnoredWithAWarning) {
 TEST_F(Tactics, ADamagedFileStopsTheStart) {
   std::ofstream(file_) << "{";
   EXPECT_THAT([&] { Start(); }, testing::ThrowsMessage<std::runtime_error>(HasSubstr(file_)));
+}
+
+TEST_F(Tactics, ADescribedWeightIsNotMadeForACallerThatHasGone) {
+  const TestServer host;
+  const TacticQuery query = {.weight = ShapeOf(Format::kMxfp4, 512, 32), .m = 1};
+  const auto report = [](const TuneProgress&) { return true; };
+  EXPECT_THAT(server::Tune(host.server->engine(), query, false, report, [] { return true; }),
+              IsError(StatusCode::kCancelled));
+  EXPECT_EQ(Must(host.client.Info()).weight_bytes, 0);
 }
 
 TEST_F(Tactics, ADescribedWeightIsTunedAndLeavesNothingBehind) {
