@@ -15,6 +15,7 @@ add_library(blockgemm_server STATIC
   program.cc
   rpc/address.cc
   rpc/calls.cc
+  rpc/counts.cc
   rpc/front.cc
   rpc/gate.cc
   rpc/reflection.cc

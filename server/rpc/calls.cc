@@ -13,6 +13,7 @@
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "kernels/errors.h"
 #include "kernels/status.h"
+#include "server/rpc/counts.h"
 #include "server/wire.h"
 
 namespace blockgemm::server {
@@ -198,9 +199,12 @@ absl::Status CallHandlers::Accept(Method method, grpc::ServerContext& context,
   if (const auto bytes = static_cast<int64_t>(request.Length()); bytes > kSmallRequestBytes) {
     room = engine_.in_flight().Reserve("the call", bytes);
   }
-  if (!room.ok()) {
+  const auto* type = method == Method::kStream ? v1::GemmStreamRequest::descriptor()
+                     : method == Method::kFfn  ? v1::FfnRequest::descriptor()
+                                               : v1::GemmRequest::descriptor();
+  if (absl::Status status = room.ok() ? CheckCounts(request, *type) : room.status(); !status.ok()) {
     if (method == Method::kStream) message.set_id(IdOf(request));
-    return room.status();
+    return status;
   }
 
   Payload x;

@@ -9,6 +9,7 @@
 #include "kernels/status.h"
 #include "proto/convert.h"
 #include "server/engine/tuner.h"
+#include "server/rpc/counts.h"
 
 namespace blockgemm::server {
 namespace {
@@ -61,12 +62,17 @@ absl::Status Reply(const absl::StatusOr<Plain>& result, Wire& response) {
   return result.status();
 }
 
+absl::Status SplitUpload(grpc::ByteBuffer& wire, v1::UploadWeightsRequest& message, Payload& data) {
+  BLOCKGEMM_RETURN_IF_ERROR(CheckCounts(wire, *v1::UploadWeightsRequest::descriptor()));
+  return Split(wire, kChunkData, message, data);
+}
+
 absl::StatusOr<Registry::Pending> ReadHeader(Rpc& rpc, Reader& reader, Registry& registry,
                                              Metrics& metrics) {
   grpc::ByteBuffer wire;
   v1::UploadWeightsRequest message;
   Payload unused;
-  if (rpc.Read(reader, wire)) BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kChunkData, message, unused));
+  if (rpc.Read(reader, wire)) BLOCKGEMM_RETURN_IF_ERROR(SplitUpload(wire, message, unused));
   if (!message.has_header()) return Invalid("an upload must start with its header");
   BLOCKGEMM_ASSIGN_OR_RETURN(const UploadRequest request, Decode(message.header()));
   for (const Bytes part : PartsOf(request)) metrics.CountBytes(std::ssize(part), 0);
@@ -76,7 +82,7 @@ absl::StatusOr<Registry::Pending> ReadHeader(Rpc& rpc, Reader& reader, Registry&
 absl::Status TakeChunk(grpc::ByteBuffer& wire, Upload& upload, Metrics& metrics) {
   v1::UploadWeightsRequest message;
   Payload data;
-  BLOCKGEMM_RETURN_IF_ERROR(Split(wire, kChunkData, message, data));
+  BLOCKGEMM_RETURN_IF_ERROR(SplitUpload(wire, message, data));
   if (!message.has_chunk()) return Invalid("only chunks may follow an upload's header");
   BLOCKGEMM_ASSIGN_OR_RETURN(const UploadPart part, Decode(message.chunk().part()));
   const auto size = static_cast<int64_t>(data.size);

@@ -94,6 +94,52 @@ TEST_F(Wire, UnknownEnumsAndMissingFieldsAreNamed) {
   EXPECT_THAT(Gemm(absl::StrCat("output {} ", kX)), IsInvalid("output"));
 }
 
+TEST_F(Wire, LongListsAreRefusedBeforeTheyAreParsed) {
+  constexpr int kCount = 100'000;
+  const auto send = [&](const std::string& method, const google::protobuf::Message& request) {
+    return raw_(MethodPath(method), request.SerializeAsString());
+  };
+  v1::GemmStreamRequest call;
+  call.set_id(7);
+  call.mutable_gemm()->mutable_group_rows()->Resize(kCount, 0);
+  EXPECT_THAT(send("Gemm", call.gemm()).status(), IsInvalid("group_rows", "100000", "is 4096"));
+  call.mutable_ffn()->mutable_routing()->mutable_expert_ids()->Resize(kCount, 0);
+  EXPECT_THAT(send("Ffn", call.ffn()).status(), IsInvalid("routing.expert_ids", "limit is 25002"));
+  call.mutable_gemm()->mutable_c()->mutable_shape()->Resize(kCount, 0);
+  v1::GemmStreamResponse reply;
+  reply.ParseFromString(Must(send("GemmStream", call)));
+  EXPECT_EQ(reply.id(), 7);
+  EXPECT_THAT(Decode(reply).status(), IsInvalid("gemm.c.shape", "is 4096"));
+  v1::UploadWeightsRequest upload;
+  upload.mutable_header()->mutable_dense()->mutable_segment_rows()->Resize(kCount, 0);
+  EXPECT_THAT(send("UploadWeights", upload).status(), IsInvalid("dense.segment_rows", "is 4096"));
+
+  // Unpacked values of group_rows, and an unknown field.
+  for (const auto& [pair, complaint] :
+       {std::array{"\x50\x01", "group_rows"}, {"\x78\x01", "fields"}}) {
+    std::string request;
+    for (int i = 0; i < kCount; ++i) request += pair;
+    EXPECT_THAT(raw_(MethodPath("Gemm"), request).status(), IsInvalid(complaint, "is 4096"));
+  }
+}
+
+TEST_F(Wire, TheLongestValidListsPass) {
+  host_.UploadOnes("stack", 1, 32, kMaxMatrices);
+  const Constant x(kMaxMatrices, 32, 6);
+  GemmRequest gemm = x.On("stack");
+  gemm.group_rows.assign(kMaxMatrices, 1);
+  Must(host_.client.Gemm(gemm));
+
+  host_.UploadOnes("gate_up", 2, 1);
+  const Constant tokens(128, 1, 6);
+  constexpr size_t kRoutes = size_t{128} * kMaxTopK;
+  Must(host_.client.Ffn(
+      {.gate_up_weight = "gate_up",
+       .down_weight = "w",
+       .x = std::get<Tensor>(tokens.On("").x),
+       .routing = Routing{kMaxTopK, std::vector<int32_t>(kRoutes), std::vector<float>(kRoutes)}}));
+}
+
 TEST_F(Wire, EveryMethodOfTheContractIsServed) {
   const auto& service = *v1::GemmRequest::descriptor()->file()->service(0);
   for (int i = 0; i < service.method_count(); ++i) {
