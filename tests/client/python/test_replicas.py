@@ -106,6 +106,28 @@ def test_a_stream_keeps_its_promises(both, fails):
     assert next(counter) < 32
 
 
+@pytest.mark.parametrize("kind", ["gemm", "ffn"])
+def test_a_stream_fills_out_only_in_each_batchs_turn(both, kind):
+    both.upload("w", W, format="mxfp4")
+    both.upload("down", normal(48, 24), format="mxfp4")
+    names = ["w"] if kind == "gemm" else ["w", "down"]
+    xs = [normal(3, 96, seed=seed) for seed in range(4)]
+    expected = [getattr(both, kind)(*names, x) for x in xs]
+    all_sent = threading.Event()
+
+    def batches():
+        yield from xs
+        all_sent.set()
+
+    out = np.empty((3, 48), np.float32)
+    outputs = (both.stream if kind == "gemm" else both.stream_ffn)(*names, batches(), out=out)
+    for y, wanted in zip(outputs, expected, strict=True):
+        all_sent.wait()
+        both.close()  # Waits for the later calls.
+        assert y is out
+        np.testing.assert_array_equal(y, wanted)
+
+
 @pytest.mark.parametrize("shm", [False, True])
 def test_killing_one_under_load_loses_no_call(servers, shm):
     layer = Layer("mxfp4", "none")

@@ -1,5 +1,5 @@
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, Unpack
 
@@ -194,17 +194,18 @@ class Client(Management):
     def _output(self, call: Call) -> Array:
         return call.output(self._replicas.any(lambda server: server.run(call))[0])
 
-    def _submit(self, call: Call) -> Future[Any]:
+    def _submit(self, call: Call, finish: Callable[[Any, Any], Any] | None = None) -> Future[Any]:
+        """`finish` makes the future's value of Y and the reply, in place of `call.result`."""
         call.copy_operands()
         self._replicas.check_open()
         return self._executor.submit(
-            lambda: call.result(*self._replicas.any(lambda server: server.run(call)))
+            lambda: (finish or call.result)(*self._replicas.any(lambda server: server.run(call)))
         )
 
     def _pipeline(self, calls: Iterable[Call]) -> Iterator[Array]:
         self._replicas.check_open()
         if (server := self._replicas.only) is None:
-            return in_order(self._submit, calls)
+            return in_order(lambda call: self._submit(call, lambda y, _: y), calls)
         return Stream(server.stub.GemmStream, calls).outputs()
 
     def _in_place(self, call: Call) -> _shm.InPlaceCall:

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import grpc
+from numpy.typing import NDArray
 
 from blockgemm import _errors
 from blockgemm._arrays import Array
@@ -19,6 +20,11 @@ from blockgemm._call import Call
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 WINDOW = 16
+
+
+class _Started(NamedTuple):
+    call: Call
+    y: Future[NDArray[Any]]
 
 
 class _InputEnded(NamedTuple):
@@ -117,16 +123,18 @@ class Stream:
         self._events.put(_StreamEnded(end))
 
 
-def in_order(start: Callable[[Call], Future[Any]], calls: Iterable[Call]) -> Iterator[Array]:
+def in_order(
+    start: Callable[[Call], Future[NDArray[Any]]], calls: Iterable[Call]
+) -> Iterator[Array]:
     """As `Stream.outputs`, of calls that each find their own replica and so can outlive one."""
-    futures: queue.SimpleQueue[Future[Any] | _InputEnded] = queue.SimpleQueue()
+    futures: queue.SimpleQueue[_Started | _InputEnded] = queue.SimpleQueue()
     window = threading.Semaphore(WINDOW)
     closed = False
 
     def send() -> None:
         try:
             for call in calls:
-                futures.put(start(call))
+                futures.put(_Started(call, start(call)))
                 window.acquire()
                 if closed:
                     return
@@ -137,10 +145,10 @@ def in_order(start: Callable[[Call], Future[Any]], calls: Iterable[Call]) -> Ite
 
     threading.Thread(target=send, name="blockgemm-stream", daemon=True).start()
     try:
-        while isinstance(event := futures.get(), Future):
-            output = event.result().output
+        while isinstance(event := futures.get(), _Started):
+            y = event.y.result()
             window.release()
-            yield output
+            yield event.call.output(y)  # Only now, since the calls may share one `out`.
         if event.error is not None:
             raise event.error
     finally:
