@@ -119,8 +119,11 @@ absl::Status Replicas::TryInTurn(absl::FunctionRef<absl::Status(Connection&)> at
     for (const std::shared_ptr<Replica>& replica : order) {
       if (std::ranges::count(outcomes, replica->address(), &Outcome::address) > 0) continue;
       absl::Status status = attempt(*replica);
+      // A frozen replica shows only as timeouts, for as long as calls end before a ping.
+      if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
+        replica->resting_until = Clock::now() + kRest;
+      }
       if (Gravity(status.code()) == kLocalFailures.size()) return status;
-      if (absl::IsUnavailable(status)) replica->resting_until = Clock::now() + kRest;
       outcomes.push_back({replica->address(), std::move(status)});
     }
     return std::nullopt;

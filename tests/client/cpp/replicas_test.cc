@@ -86,6 +86,20 @@ TEST_F(TwoReplicas, AStreamCopiesItsOperandsAndOutlivesAReplica) {
   Must(stream->Finish());
 }
 
+TEST_F(TwoReplicas, OneThatLetsACallTimeOutIsRested) {
+  Replicas replicas({address_a_, address_b_}, {}, Must(Credentials::Load({})));
+  const Replicas::Clock::time_point start = Replicas::Clock::now();
+  std::string frozen;
+  const auto time_out = [&frozen](Connection& server) -> absl::StatusOr<bool> {
+    frozen = server.address();
+    return absl::DeadlineExceededError("");
+  };
+  EXPECT_THAT(replicas.Any(time_out).status(), IsError(StatusCode::kDeadlineExceeded));
+  for (const auto& replica : Must(replicas.Resolve())) {
+    EXPECT_EQ(replica->resting_until.load() > start, replica->address() == frozen);
+  }
+}
+
 TEST_F(TwoReplicas, ANameIsLookedUpAgainOnceItsHostsFail) {
   std::atomic<const std::string*> host = &address_a_;
   Replicas replicas({"dns:///pool:1"}, {}, Must(Credentials::Load({})),

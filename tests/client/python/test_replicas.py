@@ -90,6 +90,24 @@ def test_a_change_names_the_replica_that_missed_it(servers, both, each, fails):
             request()
 
 
+def test_one_that_lets_a_call_time_out_loses_its_turn(both, monkeypatch):
+    both.upload("w", W, format="mxfp4")
+    monkeypatch.setattr(blockgemm._replicas, "_REST_SECONDS", 3600)
+    run, asked = blockgemm._connection.Connection.run, []
+
+    def run_unless_frozen(server, call):
+        asked.append(server.address)
+        if server.address == asked[0]:
+            raise blockgemm._errors.timed_out()
+        return run(server, call)
+
+    monkeypatch.setattr(blockgemm._connection.Connection, "run", run_unless_frozen)
+    with pytest.raises(blockgemm.Error, match="DEADLINE_EXCEEDED"):
+        both.gemm("w", X)
+    for _ in range(4):
+        assert_close(both.gemm("w", X), Y)
+
+
 def test_a_stream_keeps_its_promises(both, fails):
     both.upload("w", W, format="mxfp4")
     outputs = both.stream("w", [X, X[:, :63], X])

@@ -118,10 +118,11 @@ class Replicas:
             try:
                 return attempt(member)
             except Error as error:
+                # A frozen replica shows only as timeouts, for as long as calls end before a ping.
+                if error.code in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
+                    self._resting_until[member.address] = time.monotonic() + _REST_SECONDS
                 if error.code not in _LOCAL_FAILURES:
                     raise
-                if error.code == StatusCode.UNAVAILABLE:
-                    self._resting_until[member.address] = time.monotonic() + _REST_SECONDS
                 failures[member.address] = error.with_traceback(None)
         raise self.summary(failures, succeeded=0)
 
