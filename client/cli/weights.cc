@@ -44,7 +44,11 @@ absl::Status List(const Client& client, const std::string& prefix) {
 
 absl::Status Delete(const Client& client, const std::vector<std::string>& names) {
   // A mistyped name stops the command before anything is gone.
-  for (const std::string& name : names) BLOCKGEMM_RETURN_IF_ERROR(client.Get(name).status());
+  for (const std::string& name : names) {
+    const absl::Status found = client.Get(name).status();
+    // Replicas that differ on a weight do have it.
+    if (!absl::IsFailedPrecondition(found)) BLOCKGEMM_RETURN_IF_ERROR(found);
+  }
   for (const std::string& name : names) {
     BLOCKGEMM_RETURN_IF_ERROR(client.Delete(name));
     absl::PrintF("Deleted %s\n", name);

@@ -102,6 +102,10 @@ absl::StatusOr<std::unique_ptr<Uploader>> Client::BeginUpload(const UploadReques
 }
 
 absl::StatusOr<WeightInfo> Client::Get(std::string_view name) const {
+  if (replicas_->only() == nullptr) {
+    BLOCKGEMM_ASSIGN_OR_RETURN(const Replicas::Members members, replicas_->Resolve());
+    return GetAgreed(members, name);
+  }
   v1::GetWeightsRequest request;
   request.set_name(std::string(name));
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto response, AskAny(*replicas_, &Stub::GetWeights, request));
@@ -111,11 +115,11 @@ absl::StatusOr<WeightInfo> Client::Get(std::string_view name) const {
 // A call can use a weight that any replica has, so a replica that came back empty hides none.
 absl::StatusOr<std::vector<WeightInfo>> Client::List(std::string_view prefix) const {
   absl::Mutex mutex;
-  std::map<std::string, WeightInfo> by_name;
+  std::map<std::pair<std::string, std::string>, WeightInfo> found;
   const auto collect = [&](Connection& server) -> absl::Status {
     BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<WeightInfo> own, ListOn(server, prefix));
     const absl::MutexLock lock(&mutex);
-    for (const WeightInfo& info : own) by_name.try_emplace(info.name, info);
+    for (const WeightInfo& info : own) found.try_emplace({info.name, info.version}, info);
     return absl::OkStatus();
   };
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto outcomes, OnEvery(*replicas_, collect));
@@ -123,7 +127,7 @@ absl::StatusOr<std::vector<WeightInfo>> Client::List(std::string_view prefix) co
     return Report(*replicas_, outcomes);
   }
   std::vector<WeightInfo> weights;
-  for (auto& [name, info] : by_name) weights.push_back(std::move(info));
+  for (auto& [key, info] : found) weights.push_back(std::move(info));
   return weights;
 }
 

@@ -5,11 +5,15 @@
 #include <deque>
 #include <list>
 #include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "proto/convert.h"
 
 namespace blockgemm {
 namespace {
@@ -159,6 +163,31 @@ class ReplicatedStream final : public GemmStream {
 };
 
 }  // namespace
+
+absl::StatusOr<WeightInfo> GetAgreed(const Replicas::Members& members, std::string_view name) {
+  v1::GetWeightsRequest request;
+  request.set_name(std::string(name));
+  std::vector<absl::StatusOr<v1::WeightInfo>> answers(members.size());
+  AllAtOnce(members.size(), [&](size_t i) {
+    answers[i] = members[i]->Ask(&Connection::Stub::GetWeights, request);
+  });
+
+  std::vector<Outcome> outcomes;
+  std::vector<std::string> holders;
+  const v1::WeightInfo* first = nullptr;
+  bool differ = false;
+  for (size_t i = 0; i < members.size(); ++i) {
+    outcomes.push_back({members[i]->address(), answers[i].status()});
+    if (!answers[i].ok()) continue;
+    if (first == nullptr) first = &*answers[i];
+    differ = differ || answers[i]->version() != first->version();
+    holders.push_back(absl::StrFormat("%s has %s", members[i]->address(), answers[i]->version()));
+  }
+  if (first == nullptr) return Summarize(outcomes);
+  if (!differ) return Decode(*first);
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "replicas differ on \"%s\": %s; repeat the upload", name, absl::StrJoin(holders, ", ")));
+}
 
 absl::StatusOr<std::unique_ptr<Uploader>> BeginReplicatedUpload(const Replicas::Members& members,
                                                                 const UploadRequest& request) {

@@ -1,13 +1,18 @@
-// Uploads and streams that span several replicas. Private to the library.
+// Requests and streams that span several replicas. Private to the library.
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "client/cpp/client.h"
 #include "client/cpp/replicas.h"
 
 namespace blockgemm {
+
+// The weight, from the replicas that answer and have it. FAILED_PRECONDITION if their versions
+// differ.
+absl::StatusOr<WeightInfo> GetAgreed(const Replicas::Members& members, std::string_view name);
 
 // Goes on for as long as one replica takes the bytes. Finish reports those that dropped out.
 absl::StatusOr<std::unique_ptr<Uploader>> BeginReplicatedUpload(const Replicas::Members& members,

@@ -71,6 +71,14 @@ def test_mismatches_are_errors_and_leave_the_model_alone(client):
     assert isinstance(model[0], torch.nn.Linear)
 
 
+def test_attaching_refuses_replicas_that_differ(server, client, start_server, fails):
+    with start_server() as other, blockgemm.Client([server.address, other.address]) as both:
+        remote.offload(small_model(), both, format="mxfp8")
+        client.upload("0", normal(32, 64), format="mxfp8", bias=normal(32))
+        with fails("FAILED_PRECONDITION", "replicas differ"):
+            remote.offload(small_model(), both)
+
+
 def test_a_replaced_weight_and_a_gradient_are_errors(client):
     model = remote.offload(small_model(), client, format="mxfp8")
     with pytest.raises(RuntimeError, match="inference"):

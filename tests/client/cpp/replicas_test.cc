@@ -50,10 +50,23 @@ TEST_F(TwoReplicas, ACallFindsTheOneThatHasTheWeightOrItsVersion) {
   ExpectAnswers(request);
 
   b_.UploadOnes("v", 8, 32);
-  EXPECT_EQ(Must(client_.List()).size(), 2);
+  EXPECT_EQ(Must(client_.List()).size(), 3);  // v, and both versions of w.
   Must(client_.Delete("v"));
   EXPECT_THAT(client_.Delete("v"), IsError(StatusCode::kNotFound));
   EXPECT_THAT(client_.Gemm(x_.On("v")).status(), IsError(StatusCode::kNotFound));
+}
+
+TEST_F(TwoReplicas, ThoseThatDifferFailGetAndAreBothListed) {
+  EXPECT_THAT(client_.Get("w").status(), IsError(StatusCode::kNotFound, "2 of 2 replicas"));
+  const std::string on_b = b_.UploadOnes("w", 8, 32).version;
+  EXPECT_EQ(Must(client_.Get("w")).version, on_b);
+  const std::string on_a = a_.UploadOnes("w", 16, 32).version;
+  EXPECT_THAT(client_.Get("w").status(),
+              IsError(StatusCode::kFailedPrecondition, address_a_ + " has " + on_a,
+                      address_b_ + " has " + on_b));
+  EXPECT_EQ(Must(client_.List()).size(), 2);
+  a_.server.reset();
+  EXPECT_EQ(Must(client_.Get("w")).version, on_b);
 }
 
 TEST_F(TwoReplicas, AChangeNamesTheReplicaThatMissedIt) {

@@ -75,6 +75,30 @@ def test_a_call_finds_the_one_that_has_the_weight_or_its_version(both, each, fai
         both.gemm("w", X)
 
 
+def test_replicas_that_differ_fail_get_and_can_be_listed_and_mended(
+    bin_dir, servers, both, each, fails
+):
+    def diverge():
+        return [c.upload("w", w, format="mxfp4") for c, w in zip(each, (W, -W), strict=True)]
+
+    infos = diverge()
+    for server, info in zip(servers, infos, strict=True):
+        with fails("FAILED_PRECONDITION", f"{server.address} has {info.version}"):
+            both.get("w")
+    assert both.list() == sorted(infos, key=lambda info: info.version)
+    assert both.upload("w", W, format="mxfp4") == both.get("w") == infos[0]
+
+    diverge()
+    address = ",".join(server.address for server in servers)
+    subprocess.run([bin_dir / "blockgemm", "--server", address, "delete", "w"], check=True)
+    with fails("NOT_FOUND", "2 of 2 replicas"):
+        both.get("w")
+
+    diverge()
+    kill(servers[0])
+    assert both.get("w") == infos[1]
+
+
 def test_a_change_names_the_replica_that_missed_it(servers, both, each, fails):
     kill(servers[0])
     with pytest.raises(blockgemm.ReplicaError, match="UNAVAILABLE: 1 of 2 replicas") as caught:

@@ -8,7 +8,7 @@ import grpc
 
 from blockgemm._arrays import Array
 from blockgemm._connection import Connection
-from blockgemm._errors import invalid, translated
+from blockgemm._errors import Error, invalid, translated
 from blockgemm._options import (
     ACCUMULATIONS,
     ELEMENTS,
@@ -88,15 +88,22 @@ class Management:
         return self._upload(Upload.quantized(name, weight, segment_rows, **options), timeout)
 
     def get(self, name: str, *, timeout: float | None = None) -> WeightInfo:
-        return WeightInfo._decode(self._ask("GetWeights", pb.GetWeightsRequest(name=name), timeout))
+        """Fails with FAILED_PRECONDITION if the replicas that answer hold different versions."""
+        infos, failures = self._agreed(name, timeout)
+        if not infos:
+            raise Replicas.summary(failures, succeeded=0)
+        return WeightInfo._decode(infos[0])
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[WeightInfo]:
-        """Every weight whose name starts with `prefix`, by name, on any replica that answers."""
+        """Every weight whose name starts with `prefix`, by name, on any replica that answers.
+
+        A name on which replicas differ comes once for each of its versions.
+        """
         lists, failures = self._replicas.every(lambda server: _list(server, prefix, timeout))
         if not lists:
             raise Replicas.summary(failures, succeeded=0)
-        by_name = {info.name: info for each in lists for info in each}
-        return [WeightInfo._decode(by_name[name]) for name in sorted(by_name)]
+        found = {(info.name, info.version): info for each in lists.values() for info in each}
+        return [WeightInfo._decode(found[key]) for key in sorted(found)]
 
     def delete(self, name: str, *, timeout: float | None = None) -> None:
         request = pb.DeleteWeightsRequest(name=name)
@@ -145,13 +152,27 @@ class Management:
     def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         return self._replicas.any(lambda server: server.ask(method, request, timeout))
 
+    def _agreed(
+        self, name: str, timeout: float | None
+    ) -> tuple[builtins.list[pb.WeightInfo], dict[str, Error]]:
+        """Each replica's `name`, and the failures of the rest. Raises if versions differ."""
+        request = pb.GetWeightsRequest(name=name)
+        infos, failures = self._replicas.every(lambda s: s.ask("GetWeights", request, timeout))
+        if len({info.version for info in infos.values()}) > 1:
+            each = ", ".join(f"{address} has {info.version}" for address, info in infos.items())
+            raise Error(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f'replicas differ on "{name}": {each}; repeat the upload',
+            )
+        return [*infos.values()], failures
+
     def _upload(self, upload: Upload, timeout: float | None) -> WeightInfo:
         infos, failures = self._replicas.every(
             lambda server: server.ask("UploadWeights", iter(upload), timeout)
         )
         if failures:
             raise Replicas.summary(failures, succeeded=len(infos))
-        return WeightInfo._decode(infos[0])
+        return WeightInfo._decode(next(iter(infos.values())))
 
 
 def _list(server: Connection, prefix: str, timeout: float | None) -> list[pb.WeightInfo]:

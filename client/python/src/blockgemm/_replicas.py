@@ -126,18 +126,18 @@ class Replicas:
                 failures[member.address] = error.with_traceback(None)
         raise self.summary(failures, succeeded=0)
 
-    def every(self, attempt: Callable[[Connection], T]) -> tuple[list[T], dict[str, Error]]:
-        """The answers of the replicas that succeed, and the failures of the rest by address."""
+    def every(self, attempt: Callable[[Connection], T]) -> tuple[dict[str, T], dict[str, Error]]:
+        """The answers of the replicas that succeed, and the failures of the rest, by address."""
         self.check_open()
         if self.only is not None:
-            return [attempt(self.only)], {}
+            return {self.only.address: attempt(self.only)}, {}
         members = self._resolve()
         with ThreadPoolExecutor(len(members), "blockgemm-replica") as pool:
             futures = {address: pool.submit(attempt, member) for address, member in members.items()}
-        answers, failures = [], {}
+        answers, failures = {}, {}
         for address, future in futures.items():
             try:
-                answers.append(future.result())
+                answers[address] = future.result()
             except Error as error:
                 failures[address] = error
         return answers, failures

@@ -59,7 +59,7 @@ def offload(
         prefix: Goes in front of each layer's name on the server.
         exclude: Globs of layers to leave alone, such as "lm_head".
     """
-    loaded = {} if format else {info.name: info for info in client.list(prefix)}
+    loaded = set() if format else {info.name for info in client.list(prefix)}
 
     def replace(
         module: torch.nn.Module, parent: torch.nn.Module, names: list[str]
@@ -69,8 +69,8 @@ def offload(
         bias = module.bias
         if format:
             info = client.upload(names[0], matrix, format=format, bias=bias, activation=activation)
-        elif found := [loaded[name] for name in names if name in loaded]:
-            info = found[0]
+        elif found := [name for name in names if name in loaded]:
+            info = client.get(found[0])  # Unlike the list, it refuses replicas that differ.
             check_fit(info, matrix.shape, bias is not None)
         else:
             return None
