@@ -92,6 +92,8 @@ absl::StatusOr<WeightInfo> Client::Upload(const UploadRequest& request) const {
   };
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto outcomes, OnEvery(*replicas_, upload));
   BLOCKGEMM_RETURN_IF_ERROR(Report(*replicas_, outcomes));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Replicas::Members members, replicas_->Resolve());
+  BLOCKGEMM_RETURN_IF_ERROR(CheckAgreed(members, request.name));
   return uploaded;
 }
 

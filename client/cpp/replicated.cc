@@ -20,13 +20,14 @@ namespace {
 
 class ReplicatedUploader final : public Uploader {
  public:
-  explicit ReplicatedUploader(const Replicas::Members& members) : uploaders_(members.size()) {
+  explicit ReplicatedUploader(const Replicas::Members& members)
+      : members_(members), uploaders_(members.size()) {
     for (const auto& member : members) outcomes_.push_back({member->address()});
   }
 
-  absl::Status Begin(const Replicas::Members& members, const UploadRequest& request) {
+  absl::Status Begin(const UploadRequest& request) {
     return Step([&](size_t i) -> absl::Status {
-      BLOCKGEMM_ASSIGN_OR_RETURN(uploaders_[i], members[i]->uploads().BeginUpload(request));
+      BLOCKGEMM_ASSIGN_OR_RETURN(uploaders_[i], members_[i]->uploads().BeginUpload(request));
       return absl::OkStatus();
     });
   }
@@ -40,7 +41,9 @@ class ReplicatedUploader final : public Uploader {
     finished_ = true;
     Step([&](size_t i) { return uploaders_[i]->Finish().status(); }).IgnoreError();
     BLOCKGEMM_RETURN_IF_ERROR(Summarize(outcomes_));
-    return uploaders_.front()->Finish();
+    BLOCKGEMM_ASSIGN_OR_RETURN(WeightInfo info, uploaders_.front()->Finish());
+    BLOCKGEMM_RETURN_IF_ERROR(CheckAgreed(members_, info.name));
+    return info;
   }
 
  private:
@@ -53,6 +56,7 @@ class ReplicatedUploader final : public Uploader {
     return any_left ? absl::OkStatus() : Summarize(outcomes_);
   }
 
+  const Replicas::Members members_;
   std::vector<std::unique_ptr<Uploader>> uploaders_;
   std::vector<Outcome> outcomes_;
   bool finished_ = false;
@@ -189,10 +193,16 @@ absl::StatusOr<WeightInfo> GetAgreed(const Replicas::Members& members, std::stri
       "replicas differ on \"%s\": %s; repeat the upload", name, absl::StrJoin(holders, ", ")));
 }
 
+absl::Status CheckAgreed(const Replicas::Members& members, std::string_view name) {
+  if (members.size() == 1) return absl::OkStatus();
+  const absl::Status status = GetAgreed(members, name).status();
+  return absl::IsFailedPrecondition(status) ? status : absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<Uploader>> BeginReplicatedUpload(const Replicas::Members& members,
                                                                 const UploadRequest& request) {
   auto uploader = std::make_unique<ReplicatedUploader>(members);
-  BLOCKGEMM_RETURN_IF_ERROR(uploader->Begin(members, request));
+  BLOCKGEMM_RETURN_IF_ERROR(uploader->Begin(request));
   return uploader;
 }
 

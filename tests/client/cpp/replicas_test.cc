@@ -2,7 +2,10 @@
 #include "client/cpp/replicas.h"
 
 #include <set>
+#include <thread>
 
+#include "absl/synchronization/notification.h"
+#include "kernels/source.h"
 #include "tests/server/test_server.h"
 
 namespace blockgemm::test {
@@ -12,6 +15,22 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 using testing::Not;
+
+// A weight whose load waits, and then fails.
+struct HeldSource final : WeightSource {
+  explicit HeldSource(WeightSpec described) : described(std::move(described)) {}
+
+  const WeightSpec& spec() const override { return described; }
+  absl::Status Read(WeightSlab& /*slab*/) const override {
+    reading.Notify();
+    released.WaitForNotification();
+    return absl::CancelledError();
+  }
+
+  WeightSpec described;
+  mutable absl::Notification reading;
+  absl::Notification released;
+};
 
 class TwoReplicas : public testing::Test {
  protected:
@@ -67,6 +86,26 @@ TEST_F(TwoReplicas, ThoseThatDifferFailGetAndAreBothListed) {
   EXPECT_EQ(Must(client_.List()).size(), 2);
   a_.server.reset();
   EXPECT_EQ(Must(client_.Get("w")).version, on_b);
+}
+
+TEST_F(TwoReplicas, AnUploadFailsIfAnotherOvertakesItOnOneOfThem) {
+  const UploadRequest request = UploadOf("w", ones_);
+  for (const bool in_steps : {false, true}) {
+    // A server packs one weight at a time, so this holds up b's share of the upload.
+    HeldSource held(Must(ResolveWeightSpec({.shape = ones_.options.shape})));
+    const std::jthread packer([&] { b_.server->engine().registry().Load(held).IgnoreError(); });
+    held.reading.WaitForNotification();
+    auto upload = std::async(std::launch::async, [&] {
+      return in_steps ? Must(client_.BeginUpload(request))->Finish() : client_.Upload(request);
+    });
+    Eventually([&] { return a_.client.Get("w").ok(); });
+    a_.UploadOnes("w", 16, 32);
+    held.released.Notify();
+    EXPECT_THAT(upload.get().status(),
+                IsError(StatusCode::kFailedPrecondition, "repeat the upload"));
+    Must(client_.Upload(request));
+    Must(client_.Delete("w"));
+  }
 }
 
 TEST_F(TwoReplicas, AChangeNamesTheReplicaThatMissedIt) {

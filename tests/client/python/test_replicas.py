@@ -99,6 +99,23 @@ def test_replicas_that_differ_fail_get_and_can_be_listed_and_mended(
     assert both.get("w") == infos[1]
 
 
+def test_an_upload_fails_if_another_overtakes_it_on_one_replica(
+    servers, both, each, monkeypatch, fails
+):
+    ask, rivals = blockgemm._connection.Connection.ask, [each[0]]
+
+    def ask_and_be_overtaken(server, *arguments):
+        reply = ask(server, *arguments)
+        if server.address == servers[0].address and rivals:
+            rivals.pop().upload("w", -W, format="mxfp4")
+        return reply
+
+    monkeypatch.setattr(blockgemm._connection.Connection, "ask", ask_and_be_overtaken)
+    with fails("FAILED_PRECONDITION", "repeat the upload"):
+        both.upload("w", W, format="mxfp4")
+    assert both.upload("w", W, format="mxfp4") == each[0].get("w") == each[1].get("w")
+
+
 def test_a_change_names_the_replica_that_missed_it(servers, both, each, fails):
     kill(servers[0])
     with pytest.raises(blockgemm.ReplicaError, match="UNAVAILABLE: 1 of 2 replicas") as caught:

@@ -172,7 +172,10 @@ class Management:
         )
         if failures:
             raise Replicas.summary(failures, succeeded=len(infos))
-        return WeightInfo._decode(next(iter(infos.values())))
+        info = next(iter(infos.values()))
+        if len(infos) > 1:  # Replicas may take concurrent uploads in different orders.
+            self._agreed(info.name, timeout)
+        return WeightInfo._decode(info)
 
 
 def _list(server: Connection, prefix: str, timeout: float | None) -> list[pb.WeightInfo]:
