@@ -5,8 +5,9 @@ metadata:
   name: blockgemm
 spec:
   clusterIP: None
-  # An upload must hear of a replica that it could not reach, or that replica would come back with
-  # the old weight and nobody would know. Calls skip such replicas by themselves.
+  # A change then fails on a pod that is loading or draining; calls skip those by themselves. But a
+  # pod with no IP is in no record, and a change sent to this name misses it unreported. So send
+  # uploads and deletes to the pods' own names, such as blockgemm-0.blockgemm:50051.
   publishNotReadyAddresses: true
   ports:
     - name: grpc

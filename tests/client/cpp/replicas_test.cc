@@ -166,6 +166,14 @@ TEST_F(TwoReplicas, ANameIsLookedUpAgainOnceItsHostsFail) {
   EXPECT_EQ(Must(replicas.Resolve()).size(), 1);
 }
 
+TEST_F(TwoReplicas, AListedNameThatDoesNotResolveIsAFailedReplica) {
+  const std::string missing = "no..such:50051";  // An empty label fails without a query.
+  const Client client = Must(Client::Connect(address_a_ + "," + missing));
+  EXPECT_THAT(client.Upload(UploadOf("w", ones_)).status(),
+              IsError(StatusCode::kUnavailable, "1 of 2 replicas failed: " + missing));
+  Must(a_.client.Get("w"));
+}
+
 TEST_F(TwoReplicas, ANameResolvesAndABadAddressIsRefused) {
   const std::string port = address_a_.substr(address_a_.rfind(':'));
   Must(Must(Client::Connect("dns:///localhost" + port)).Upload(UploadOf("w", ones_)));

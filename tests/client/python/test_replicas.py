@@ -250,6 +250,16 @@ def test_killing_one_under_the_commands_load_loses_no_call(
     assert int(run["checked"]) > int(run["refused"]) == 0
 
 
+def test_a_listed_name_that_does_not_resolve_is_a_failed_replica(servers, each, fails):
+    missing = "no..such:50051"  # An empty label fails without a query.
+    with (
+        blockgemm.Client([servers[0].address, missing]) as client,
+        fails("UNAVAILABLE", f"1 of 2 replicas failed: {missing}"),
+    ):
+        client.upload("w", W, format="mxfp4")
+    assert_close(each[0].gemm("w", X), Y)
+
+
 def test_a_name_stands_for_its_hosts_as_they_come_and_go(servers, each, monkeypatch, fails):
     ports = [int(server.address.rpartition(":")[2]) for server in servers]
     listed = ports[:1]
