@@ -44,7 +44,7 @@ class Model:
         abseil = subprocess.check_output(
             ["pkg-config", "--libs", "absl_statusor", "absl_str_format"], text=True
         )
-        command = ["g++", "-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT}", "-o", library]
+        command = ["g++", "-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT}", f"-o{library}"]
         archive = build / "kernels/libblockgemm_kernels.a"
         subprocess.run([*command, *sources, archive, *abseil.split()], check=True)
         self.library = ctypes.CDLL(str(library))
@@ -62,7 +62,7 @@ class Model:
         return known
 
     def estimate(self, logarithms: Floats) -> Floats:
-        self.constants[:] = np.exp(logarithms)
+        self.constants[:] = np.exp(logarithms).tolist()
         times = np.empty(self.count)
         self.library.EstimateMeasurements(ctypes.c_void_p(times.ctypes.data))
         return np.log(times)
