@@ -115,6 +115,22 @@ BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, uint32_t value) {
                "r"(value), "r"(int{condition}));
 }
 
+BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, const float2& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }"
+               :
+               : "l"(address), "f"(value.x), "f"(value.y), "r"(int{condition}));
+}
+
+// first + rows * row_bytes. Only this spelling is assembled as one instruction; others take 3 to 5.
+BLOCKGEMM_DEVICE void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
+  uint32_t low = reinterpret_cast<uint64_t>(first);
+  uint32_t high = reinterpret_cast<uint64_t>(first) >> 32;
+  asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.u32 %1, %2, %3, %1;"
+      : "+r"(low), "+r"(high)
+      : "r"(row_bytes), "r"(rows));
+  return reinterpret_cast<void*>(uint64_t{high} << 32 | low);
+}
+
 // The cache policy for bytes that are not needed again, as createpolicy encodes it. L2 then keeps
 // X, code and launch descriptors while weights stream past, which starts a kernel 0.5 us sooner.
 inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;

@@ -102,14 +102,15 @@ class Finisher {
       Store(index, first);
       if (has_second_) Store(index + 1, second);
     } else if constexpr (kCase == OutputCase::kF32) {
-      float* const pair =
-          static_cast<float*>(params_.y) + first_ + static_cast<uint32_t>(token * params_.n);
-      if (token < tokens_) *reinterpret_cast<float2*>(pair) = {first, second};
+      StoreIf(token < tokens_, PlaceOf<float>(token), float2{first, second});
     } else {
-      uint16_t* const lane_first = static_cast<uint16_t*>(params_.y) + first_;
-      StoreIf(token < tokens_, lane_first + static_cast<uint32_t>(token * params_.n),
-              PackOutputs<kCase>(first, second));
+      StoreIf(token < tokens_, PlaceOf<uint16_t>(token), PackOutputs<kCase>(first, second));
     }
+  }
+
+  template <typename T>
+  BLOCKGEMM_DEVICE void* PlaceOf(int token) const {
+    return Advance(static_cast<T*>(params_.y) + first_, token, params_.n * sizeof(T));
   }
 
   BLOCKGEMM_DEVICE void Store(int64_t index, float value) const {

@@ -97,8 +97,13 @@ BLOCKGEMM_DEVICE uint4 LoadStreaming(const void* address) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, uint32_t value) {
-  if (condition) *static_cast<uint32_t*>(address) = value;
+template <typename T>
+BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, const T& value) {
+  if (condition) *static_cast<T*>(address) = value;
+}
+
+BLOCKGEMM_DEVICE void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
+  return static_cast<uint8_t*>(first) + uint64_t{rows} * row_bytes;
 }
 
 // MFMA is 16 by 16 with lane 16t + i holding quarter t of k, so a wave does the work of two warps

@@ -86,8 +86,13 @@ inline uint4 LoadStreaming(const void* address) {
           lanes::Loaded(words[3])};
 }
 
-inline void StoreIf(bool condition, void* address, uint32_t value) {
-  if (condition) *static_cast<uint32_t*>(address) = value;
+template <typename T>
+inline void StoreIf(bool condition, void* address, const T& value) {
+  if (condition) *static_cast<T*>(address) = value;
+}
+
+inline void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
+  return static_cast<uint8_t*>(first) + uint64_t{rows} * row_bytes;
 }
 
 inline constexpr int kMmaOctets = 1;
