@@ -94,7 +94,7 @@ struct WgmmaTile {
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
   BLOCKGEMM_HOST_DEVICE constexpr bool borrows_registers() const {
-    return width() >= (consumers() > 2 ? 64 : 128);
+    return width() >= (consumers() == 4 ? 64 : 128);
   }
   BLOCKGEMM_HOST_DEVICE constexpr int threads() const {
     return consumers() * kWarpgroup + (borrows_registers() ? kWarpgroup : 2 * kLanes);
@@ -102,12 +102,14 @@ struct WgmmaTile {
 };
 
 // clang-format off
-inline constexpr std::array<WgmmaTile, 21> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 27> kWgmmaTiles = {{
     {1, 4, 8, 1}, {2, 2, 8, 1}, {3, 1, 8, 1},
     {1, 2, 16, 1}, {1, 4, 16, 1}, {3, 1, 16, 1}, {4, 1, 16, 1},
     {1, 2, 32, 1}, {1, 4, 32, 1}, {2, 2, 32, 1},
-    {1, 2, 64, 1}, {2, 1, 64, 1}, {2, 2, 64, 1}, {4, 1, 64, 1},
-    {1, 2, 128, 1}, {2, 1, 128, 1}, {2, 1, 192, 2}, {2, 1, 256, 2},
+    {1, 2, 48, 1}, {3, 1, 48, 1},
+    {1, 2, 64, 1}, {2, 1, 64, 1}, {2, 2, 64, 1}, {3, 1, 64, 1}, {4, 1, 64, 1},
+    {1, 2, 96, 1}, {2, 1, 96, 1},
+    {1, 2, 128, 1}, {2, 1, 128, 1}, {2, 1, 160, 2}, {2, 1, 192, 2}, {2, 1, 256, 2},
     {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
 }};
 // clang-format on
@@ -117,7 +119,7 @@ constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
   if (tile.swapped) return unit == Unit::kE4M3 && LayoutOf(packing).swizzled();
   if (unit == Unit::kE4M3) return HasE4M3Decoder(packing);
   // bf16 fragments and a second set of sums do not both fit in registers at the larger sizes.
-  const int most_tokens = tile.consumers() > 2 ? 32 : 128;
+  const int most_tokens = tile.consumers() > 2 ? 32 : tile.borrows_registers() ? 128 : 64;
   return packing != Packing::kFp8Block || tile.tokens <= most_tokens;
 }
 

@@ -93,6 +93,22 @@ TEST(Shapes, MoreTokensThanMostTilesHold) { CheckIntegers({{131, 66, 130}}); }
 
 TEST(Shapes, SeveralTilesEachWay) { CheckIntegers({{300, 531, 260}, {131, 777, 96}}); }
 
+// A persistent block then takes several tiles, whole and ragged.
+TEST(Shapes, MoreTilesThanAGpuHasBlocks) {
+  Random random(7);
+  std::vector<int32_t> group_rows(360);
+  for (size_t i = 0; i < group_rows.size(); ++i) group_rows[i] = i % 60 == 0 ? 301 : i % 7;
+  for (const Format format : {Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
+    const WeightShape shape = ShapeOf(format, 264, 40, std::ssize(group_rows));
+    const Subject subject(RandomWeight(shape, Values::kIntegers, random));
+    for (const DType y_type : {DType::kBf16, DType::kF32}) {
+      const CallPlan plan{
+          .group_rows = group_rows, .values = Values::kIntegers, .y_type = y_type, .bias = true};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+    }
+  }
+}
+
 // Of 16 parts, some are empty at 5 and 17 steps of 128, and all have several at 69.
 TEST(Shapes, SplitsOfKWithEmptyAndLongParts) {
   CheckIntegers({{5, 40, 640}, {1, 300, 2100}, {20, 70, 4736}, {3, 33, 8801}});
