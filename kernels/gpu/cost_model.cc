@@ -9,62 +9,62 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 168;
-constexpr double kPrepareLaunch = 1480;
-constexpr double kPreparePerByte = 0.000176;
-constexpr double kMemoryLatency = 831;
-constexpr double kMemoryRate = 3640;
-constexpr double kMmaMemoryRate = 2730;
-constexpr double kL2Rate = 47300;
-constexpr double kL2PerByte = 0.0000223;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 99.6;
+constexpr double kLaunch = 58.8;
+constexpr double kPrepareLaunch = 1440;
+constexpr double kPreparePerByte = 0.000123;
+constexpr double kMemoryLatency = 793;
+constexpr double kMemoryRate = 3740;
+constexpr double kMmaMemoryRate = 2810;
+constexpr double kL2Rate = 50200;
+constexpr double kL2PerByte = 0.00002;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 99.5;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.878;
-constexpr double kPromotePerToken = 0.705;
-constexpr double kScalePerToken = 1.17;
-constexpr double kSwappedPerRow = 0.229;
-constexpr double kFold = 95.7;
-constexpr double kWidenFp4 = 141;
-constexpr double kWidenFp8 = 195;
-constexpr double kStageLatency = 30;
-constexpr double kChunkLatency = 8.55;
-constexpr double kScaleLatency = 78.4;
+constexpr double kTensorPerTokenByte = 0.861;
+constexpr double kPromotePerToken = 0.76;
+constexpr double kScalePerToken = 1.65;
+constexpr double kSwappedPerRow = 0.0517;
+constexpr double kFold = 96;
+constexpr double kWidenFp4 = 139;
+constexpr double kWidenFp8 = 180;
+constexpr double kStageLatency = 51.5;
+constexpr double kChunkLatency = 5.9;
+constexpr double kScaleLatency = 46.1;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.993;
-constexpr double kOrdinaryExposed = 0.254;
+constexpr double kLoneSlowdown = 0.691;
+constexpr double kOrdinaryExposed = 0.478;
 
-constexpr double kWgmmaStart = 1090;
-constexpr double kStorePerToken = 5.19;
+constexpr double kWgmmaStart = 1370;
+constexpr double kStorePerToken = 4.34;
 constexpr double kPartsStart = 596;
-constexpr double kPartsPerToken = 1.08;
-constexpr double kClusterStart = 70.8;
-constexpr double kClusterPerBlock = 178;
-constexpr double kClusterPerToken = 7.73;
-constexpr double kPairStart = 666;
+constexpr double kPartsPerToken = 0.827;
+constexpr double kClusterStart = 89.3;
+constexpr double kClusterPerBlock = 151;
+constexpr double kClusterPerToken = 7.66;
+constexpr double kPairStart = 561;
 
-constexpr double kMmaStart = 2680;
-constexpr double kMmaWiden = 140;
-constexpr double kMmaPerToken = 1.32;
-constexpr double kMmaLatency = 469;
-constexpr double kMmaMultiprocessorRate = 55.2;
-constexpr double kMmaPerPart = 2.8;
-constexpr double kFusedStart = 11.3;
-constexpr double kFusedPerTile = 3.77;
-constexpr double kFusedPerTurn = 58.7;
-constexpr double kFusedFp8Block = 4.45;
+constexpr double kMmaStart = 2840;
+constexpr double kMmaWiden = 158;
+constexpr double kMmaPerToken = 0.146;
+constexpr double kMmaLatency = 466;
+constexpr double kMmaMultiprocessorRate = 57.5;
+constexpr double kMmaPerPart = 1.52;
+constexpr double kFusedStart = 8.49;
+constexpr double kFusedPerTile = 3.84;
+constexpr double kFusedPerTurn = 59.9;
+constexpr double kFusedFp8Block = 5.08;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1610;
-constexpr double kShortPerStrip = 69.8;
-constexpr double kShortPerOctet = 99.8;
-constexpr double kShortPerPairedOctet = 83.7;
-constexpr double kShortPerFloatOctet = 290;
-constexpr double kShortPerNvfp4Octet = 436;
-constexpr double kShortPerQuad = 40.3;
-constexpr double kShortSharing = 0.571;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 119;
-constexpr double kShortPerWeightByte = 0.000202;
+constexpr double kShortStart = 1730;
+constexpr double kShortPerStrip = 54.7;
+constexpr double kShortPerOctet = 100;
+constexpr double kShortPerPairedOctet = 80.9;
+constexpr double kShortPerFloatOctet = 297;
+constexpr double kShortPerNvfp4Octet = 444;
+constexpr double kShortPerQuad = 46.5;
+constexpr double kShortSharing = 0.591;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 118;
+constexpr double kShortPerWeightByte = 0.000214;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
