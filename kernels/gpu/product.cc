@@ -143,12 +143,13 @@ Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule
   const int stage_bytes = kWgmmaTiles[variant.tile].blocks() * LayoutOf(packing).bytes();
   params.stages = schedule.stages;
   params.early_stages = CeilDiv(kEarlyBytes, stage_bytes);
-  // Listed tiles get bands of an average expert's width. The unused tiles at the list's end then
-  // come last, and cost every block alike.
+  // Uneven groups get bands of an average group's width. The unused tiles at the end then come
+  // last, and cost every block alike.
   const Groups& groups = params.prepare.groups;
   const bool listed = groups.tiles != nullptr;
   const int expert_tiles = CeilDiv(groups.even_rows.value(), schedule.tile_tokens);
-  params.walk = WalkOf(variant, schedule, listed ? expert_tiles : schedule.token_tiles);
+  const bool uneven = listed || groups.rows != nullptr;
+  params.walk = WalkOf(variant, schedule, uneven ? expert_tiles : schedule.token_tiles);
   params.k_split = variant.k_split;
   params.partial_sums = schedule.partial_sums;
   // Blocks of one wave ask for the same weights at the same time.
