@@ -9,62 +9,64 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 58.8;
-constexpr double kPrepareLaunch = 1440;
-constexpr double kPreparePerByte = 0.000123;
-constexpr double kMemoryLatency = 793;
-constexpr double kMemoryRate = 3740;
-constexpr double kMmaMemoryRate = 2810;
-constexpr double kL2Rate = 50200;
-constexpr double kL2PerByte = 0.00002;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 99.5;
+constexpr double kLaunch = 16.5;
+constexpr double kPrepareLaunch = 1500;
+constexpr double kPreparePerByte = 0.00011;
+constexpr double kMemoryLatency = 819;
+constexpr double kMemoryRate = 3890;
+constexpr double kMmaMemoryRate = 2750;
+constexpr double kL2Rate = 57700;
+constexpr double kL2PerByte = 0.0000176;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 136;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.861;
-constexpr double kPromotePerToken = 0.76;
-constexpr double kScalePerToken = 1.65;
-constexpr double kSwappedPerRow = 0.0517;
-constexpr double kFold = 96;
-constexpr double kWidenFp4 = 139;
-constexpr double kWidenFp8 = 180;
-constexpr double kStageLatency = 51.5;
-constexpr double kChunkLatency = 5.9;
-constexpr double kScaleLatency = 46.1;
+constexpr double kTensorPerTokenByte = 0.883;
+constexpr double kPromotePerToken = 0.382;
+constexpr double kScalePerToken = 0.948;
+constexpr double kSwappedPerRow = 0.0607;
+constexpr double kFetch = 93.7;
+constexpr double kFold = 9.3;
+constexpr double kWidenFp4 = 55.1;
+constexpr double kWidenFp8 = 100;
+constexpr double kStageLatency = 7.16;
+constexpr double kChunkLatency = 2.53;
+constexpr double kScaleLatency = 30.8;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.691;
-constexpr double kOrdinaryExposed = 0.478;
+constexpr double kLoneSlowdown = 1.11;
+constexpr double kOrdinaryExposed = 0.471;
+constexpr double kFoldExposed = 36.9;
 
-constexpr double kWgmmaStart = 1370;
-constexpr double kStorePerToken = 4.34;
-constexpr double kPartsStart = 596;
-constexpr double kPartsPerToken = 0.827;
-constexpr double kClusterStart = 89.3;
-constexpr double kClusterPerBlock = 151;
-constexpr double kClusterPerToken = 7.66;
-constexpr double kPairStart = 561;
+constexpr double kWgmmaStart = 924;
+constexpr double kStorePerToken = 6.54;
+constexpr double kPartsStart = 869;
+constexpr double kPartsPerToken = 1.09;
+constexpr double kClusterStart = 87.2;
+constexpr double kClusterPerBlock = 175;
+constexpr double kClusterPerToken = 8.68;
+constexpr double kPairStart = 758;
 
-constexpr double kMmaStart = 2840;
-constexpr double kMmaWiden = 158;
-constexpr double kMmaPerToken = 0.146;
-constexpr double kMmaLatency = 466;
-constexpr double kMmaMultiprocessorRate = 57.5;
-constexpr double kMmaPerPart = 1.52;
-constexpr double kFusedStart = 8.49;
-constexpr double kFusedPerTile = 3.84;
-constexpr double kFusedPerTurn = 59.9;
-constexpr double kFusedFp8Block = 5.08;
+constexpr double kMmaStart = 2720;
+constexpr double kMmaWiden = 180;
+constexpr double kMmaPerToken = 0.037;
+constexpr double kMmaLatency = 512;
+constexpr double kMmaMultiprocessorRate = 52.7;
+constexpr double kMmaPerPart = 0.413;
+constexpr double kFusedStart = 3.68;
+constexpr double kFusedPerTile = 3.99;
+constexpr double kFusedPerTurn = 58.5;
+constexpr double kFusedFp8Block = 4.88;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1730;
-constexpr double kShortPerStrip = 54.7;
-constexpr double kShortPerOctet = 100;
-constexpr double kShortPerPairedOctet = 80.9;
-constexpr double kShortPerFloatOctet = 297;
-constexpr double kShortPerNvfp4Octet = 444;
-constexpr double kShortPerQuad = 46.5;
-constexpr double kShortSharing = 0.591;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 118;
-constexpr double kShortPerWeightByte = 0.000214;
+constexpr double kShortStart = 1670;
+constexpr double kShortPerStrip = 40.8;
+constexpr double kShortPerOctet = 81.1;
+constexpr double kShortPerPairedOctet = 62.4;
+constexpr double kShortPerFloatOctet = 280;
+constexpr double kShortPerNvfp4Octet = 422;
+constexpr double kShortPerQuad = 62.2;
+constexpr double kShortSharing = 0.668;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 122;
+constexpr double kShortPerWeightByte = 0.000172;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -77,6 +79,9 @@ struct Load {
   double busiest;   // The time of the multiprocessor with the most work.
   double l2_bytes;  // Of all together.
   double exposed;   // Start and end, which nothing overlaps.
+  // The last round's shares of that time and of all bytes. With few blocks it leaves memory idle.
+  double last_time = 1;
+  double last_bytes = 1;
 };
 
 // `resident` blocks share a multiprocessor's throughput and hide each other's latency.
@@ -95,7 +100,7 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const double promote = (bf16 && !layout.float_scale ? 0 : kPromotePerToken) +
                          (scales_by_token ? kScalePerToken : 0) +
                          (tile.swapped ? kSwappedPerRow : 0);
-  const double ordinary = decode + promote * tile.width();
+  const double ordinary = kFetch + decode + promote * tile.width();
   const double tensor = kTensorPerTokenByte * tile.width() * SizeOf(variant.unit);
   const double x_bytes = tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
   const double weight_bytes = tile.blocks() * layout.bytes();
@@ -118,15 +123,18 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
                        tile.consumers() < 4 &&
                        2 * schedule.shared_bytes <= device.shared_bytes_per_block;
   const double resident = two_fit ? 2 : 1;
+  const double exposed = ordinary * kOrdinaryExposed + (fp4 && !bf16 ? kFoldExposed : 0);
   const double throughput =
-      Overlap({tile.consumers() * (tensor + ordinary * kOrdinaryExposed),
-               tile.consumers() * ordinary, (x_bytes + weight_bytes) / kMultiprocessorRate});
+      Overlap({tile.consumers() * (tensor + exposed), tile.consumers() * ordinary,
+               (x_bytes + weight_bytes) / kMultiprocessorRate});
   const double refill = kMemoryLatency / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
+  const double waves = std::ceil(rounds / resident);
   return {steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
-              (std::ceil(rounds / resident) - 1) * between_tiles,
-          tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends};
+              (waves - 1) * between_tiles,
+          tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends, 1 / waves,
+          1 - (waves - 1) * resident * usable / tiles};
 }
 
 Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
@@ -199,9 +207,11 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
   const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
-  return (kLaunch + prepare + load.exposed + load.l2_bytes * kL2PerByte +
-          Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate, load.busiest})) /
-         1000;
+  const double transfer = Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate});
+  const double last = Overlap({transfer * load.last_bytes, load.busiest * load.last_time});
+  const double earlier =
+      Overlap({transfer * (1 - load.last_bytes), load.busiest * (1 - load.last_time)});
+  return (kLaunch + prepare + load.exposed + load.l2_bytes * kL2PerByte + earlier + last) / 1000;
 }
 
 }  // namespace blockgemm::gpu

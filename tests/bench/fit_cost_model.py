@@ -82,7 +82,8 @@ class Sweeps:
 
     def __init__(self, model: Model, paths: list[Path]) -> None:
         rows = [row for path in paths for row in csv.DictReader(path.read_text().splitlines())]
-        rows = [row for row in rows if row["check"] == "ok" and model.add(row)]
+        rows = [row for row in rows if row["check"] == "ok" and row["uneven"] != "1"]
+        rows = [row for row in rows if model.add(row)]
         keys = [" ".join(row[c] for c in ("format", *"mnkl", "activation")) for row in rows]
         self.names, self.shape = np.unique(keys, return_inverse=True)
         self.time = np.log([float(row["us"]) for row in rows])
@@ -128,7 +129,7 @@ def main() -> None:
 
     sweeps.report("Before", model.estimate(model.start))
     fitted = model.start
-    for regret_weight in (0.0, 1.0, 4.0):  # Times first, and then the ranking.
+    for regret_weight in (0.0, 1.0, 3.0, 8.0):  # Times first, and then the ranking.
         fitted = least_squares(residuals, fitted, args=(regret_weight,), max_nfev=25).x
     sweeps.report("After", model.estimate(fitted))
     model.rewrite(fitted)
