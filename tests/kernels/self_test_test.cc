@@ -91,7 +91,7 @@ TEST(SelfTest, ARightNativeFamilyStaysTheFirstChoice) {
 TEST(SelfTest, AWrongNativeFamilyGivesWayToOneThatPassed) {
   auto backend = std::make_unique<TwoFamilies>(AddOnePercentToARow);
   const SelfTestReport report = Must(SelfTest(*backend));
-  EXPECT_THAT(report.ToString(), AllOf(HasSubstr("native: FAILED 2 of 4"),
+  EXPECT_THAT(report.ToString(), AllOf(HasSubstr("native: FAILED 8 of 12"),
                                        HasSubstr("native on mxfp4"), HasSubstr("plain: passed")));
   EXPECT_THAT(OfferedForMxfp4(*Must(KeepPassingFamilies(std::move(backend), report))),
               ElementsAre("plain"));
