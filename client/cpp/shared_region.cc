@@ -100,8 +100,7 @@ AnswerTo<Request> Region::Call(const Request& request, const CallOptions& option
   output.set_offset(room.data() - data_.data());
   output.set_size(std::ssize(room));
   EncodeTimeout(options.timeout, *message);
-  message->SerializeToString(&serialized_);
-  if (!channel_->Submit(serialized_)) {
+  if (!message->SerializeToString(&serialized_) || !channel_->Submit(serialized_)) {
     return absl::ResourceExhaustedError("the call's options or routing are too long for a region");
   }
   BLOCKGEMM_RETURN_IF_ERROR(Await(deadline));

@@ -135,9 +135,8 @@ void Region::Answer(const absl::Status& status) {
   }
 
   RegionHeader& shared = header();
-  const size_t size = response->ByteSizeLong();
-  response->SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(shared.reply.data()));
-  shared.reply_bytes.store(static_cast<uint32_t>(size), std::memory_order_relaxed);
+  const bool fits = response->SerializeToArray(shared.reply.data(), std::ssize(shared.reply));
+  shared.reply_bytes.store(fits ? response->GetCachedSize() : 0, std::memory_order_relaxed);
   shared.answered.store(sequence_);
   if (shared.client_asleep.load() != 0) FutexWake(shared.answered);
 }

@@ -107,7 +107,7 @@ TEST_F(Wire, LongListsAreRefusedBeforeTheyAreParsed) {
   EXPECT_THAT(send("Ffn", call.ffn()).status(), IsInvalid("routing.expert_ids", "limit is 25002"));
   call.mutable_gemm()->mutable_c()->mutable_shape()->Resize(kCount, 0);
   v1::GemmStreamResponse reply;
-  reply.ParseFromString(Must(send("GemmStream", call)));
+  EXPECT_TRUE(reply.ParseFromString(Must(send("GemmStream", call))));
   EXPECT_EQ(reply.id(), 7);
   EXPECT_THAT(Decode(reply).status(), IsInvalid("gemm.c.shape", "is 4096"));
   v1::UploadWeightsRequest upload;
@@ -151,7 +151,7 @@ TEST_F(Wire, EveryMethodOfTheContractIsServed) {
 TEST_F(Wire, AStreamAnswersWhatItCannotRun) {
   const auto error_of = [&](const std::string& request) {
     v1::GemmStreamResponse response;
-    response.ParseFromString(Must(raw_(MethodPath("GemmStream"), request)));
+    EXPECT_TRUE(response.ParseFromString(Must(raw_(MethodPath("GemmStream"), request))));
     return Decode(response).status();
   };
   const auto bytes = [](const std::string& text) {
@@ -196,7 +196,7 @@ TEST_F(Wire, ARegionsSpansAreChecked) {
     EXPECT_TRUE(region->Submit(Text<v1::GemmStreamRequest>(text).SerializeAsString()));
     EXPECT_EQ(region->Wait(), RegionChannel::State::kIdle);
     v1::GemmStreamResponse response;
-    response.ParseFromString(std::string(region->reply()));
+    EXPECT_TRUE(response.ParseFromString(std::string(region->reply())));
     return Decode(response, {region->data().data(), region->data().size()}).status();
   };
   const std::string x = "region { size: 4 }";
@@ -231,14 +231,14 @@ TEST_F(Wire, ALayerRunsOnEachTransport) {
     return Text<v1::GemmStreamRequest>("ffn {" + layer + rest + "}").SerializeAsString();
   };
   v1::GemmStreamResponse response;
-  response.ParseFromString(Must(raw_(MethodPath("GemmStream"), bytes(kX))));
+  EXPECT_TRUE(response.ParseFromString(Must(raw_(MethodPath("GemmStream"), bytes(kX)))));
   EXPECT_EQ(response.ffn().y().data(), sixteen);
 
   const auto region = Open(Ticket());
   const auto call = [&](const std::string& output) {
     EXPECT_TRUE(region->Submit(bytes("x { type: 3 shape: [1, 1] region { size: 4 } }" + output)));
     EXPECT_EQ(region->Wait(), RegionChannel::State::kIdle);
-    response.ParseFromString(std::string(region->reply()));
+    EXPECT_TRUE(response.ParseFromString(std::string(region->reply())));
     return DecodeFfn(response, {region->data().data(), region->data().size()});
   };
   *reinterpret_cast<float*>(region->data().data()) = 6;
@@ -255,7 +255,6 @@ TEST_F(Wire, ScribblingOnARegionHarmsNobodyElse) {
       x { type: 3 shape: [1, 1] region { size: 4 } } output { offset: 256 size: 4 } })")
                                 .SerializeAsString();
   const Client other = host_.Connect({.shm = true});
-  const google::protobuf::LogSilencer quiet;
   Random random(9);
   for (int round = 0; round < 2000; ++round) {
     valid.copy(header.request.data(), valid.size());
@@ -294,7 +293,6 @@ TEST(Framing, SplitAgreesWithTheParser) {
     const std::array slices = {grpc::Slice(bytes.substr(0, cut)), grpc::Slice(bytes.substr(cut))};
     grpc::ByteBuffer wire(slices.data(), slices.size());
 
-    const google::protobuf::LogSilencer quiet;
     v1::GemmStreamRequest expected;
     v1::GemmStreamRequest actual;
     Payload x;
