@@ -55,12 +55,6 @@ BLOCKGEMM_DEVICE void SyncCluster() {
   WaitForCluster();
 }
 
-BLOCKGEMM_DEVICE int ClusterIndex() {
-  int index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
 BLOCKGEMM_DEVICE int RankInCluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -42,8 +42,10 @@ struct OutputTile {
 template <typename Visit>
 BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
   const Walk& walk = params.walk;
+  // Not %clusterid, which is assembled as a float32 product and goes wrong past 12 million blocks.
+  const int cluster = static_cast<int>(blockIdx.x) / walk.cluster_blocks;
 #pragma unroll 1
-  for (int work = ClusterIndex(); work < walk.work; work += walk.clusters) {
+  for (int work = cluster; work < walk.work; work += walk.clusters) {
     const int band = work / walk.band_work;
     const int within = work - band * walk.band_work.value();
     const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;

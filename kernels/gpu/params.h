@@ -127,6 +127,7 @@ struct FinishParams {
 struct Walk {
   int work;      // Output tiles, or pairs of them.
   int clusters;  // They take the pieces of work in turn.
+  Divisor cluster_blocks;
   Divisor band_work;
   Divisor band_tiles;
   Divisor last_band_tiles;

@@ -132,6 +132,7 @@ Walk WalkOf(const Variant& variant, const Schedule& schedule, int64_t widest_ban
   const int row_units = CeilDiv(schedule.row_tiles, variant.paired ? 2 : 1);
   return {.work = static_cast<int>(row_units * schedule.token_tiles),
           .clusters = static_cast<int>(schedule.blocks / schedule.cluster),
+          .cluster_blocks = Divisor(schedule.cluster),
           .band_work = Divisor(row_units * band_tiles),
           .band_tiles = Divisor(band_tiles),
           .last_band_tiles = Divisor(schedule.token_tiles - last_band * band_tiles),
