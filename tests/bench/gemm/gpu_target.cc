@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "kernels/gpu/gemm.h"
+#include "kernels/gpu/transfer.h"
 #include "kernels/parallel.h"
 #include "kernels/source.h"
 #include "kernels/status.h"
@@ -84,14 +85,15 @@ class GpuTarget final : public Target {
     Contest contest;
     BLOCKGEMM_ASSIGN_OR_RETURN(Rotation rotation, CaptureOurs(call, tactic));
     contest.Add(std::move(rotation), &times.ours);
-    if (baselines) BLOCKGEMM_RETURN_IF_ERROR(AddBaselines(call.problem, times, contest));
+    BLOCKGEMM_RETURN_IF_ERROR(baselines ? AddBaselines(call.problem, times, contest)
+                                        : AddEviction(contest));
 
     if (call.problem.m >= kPowerLimitedRows)
       absl::SleepFor(last_busy_ + method_.pause - absl::Now());
     BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<absl::Duration> medians,
                                TimeInTurns(stream_.get(), contest.rotations, method_.replays));
     last_busy_ = absl::Now();
-    for (size_t i = 0; i < medians.size(); ++i) {
+    for (size_t i = 0; i < contest.figures.size(); ++i) {
       std::optional<absl::Duration>& figure = *contest.figures[i];
       figure = std::min(medians[i], figure.value_or(absl::InfiniteDuration()));
     }
@@ -126,6 +128,19 @@ class GpuTarget final : public Target {
     });
   }
 
+  // Our kernels mark weights to be evicted first, so a rotation alone never clears L2. In place of
+  // the baselines, a read that has no figure does it.
+  absl::Status AddEviction(Contest& contest) {
+    BLOCKGEMM_RETURN_IF_ERROR(eviction_.Reserve(kColdBytes));
+    const auto read = [&](int64_t /*copy*/) {
+      return gpu::EnqueueRead(eviction_.data(), kColdBytes, 8 * device_.multiprocessors,
+                              stream_.get());
+    };
+    BLOCKGEMM_ASSIGN_OR_RETURN(Rotation rotation, CaptureRotation(stream_.get(), 1, read));
+    contest.rotations.push_back(std::move(rotation));
+    return absl::OkStatus();
+  }
+
   // The matrices of a stack that receive rows count as one tall matrix, with their mean rows.
   absl::Status AddBaselines(const Problem& problem, Times& times, Contest& contest) {
     if (baselines_ == nullptr) {
@@ -158,6 +173,7 @@ class GpuTarget final : public Target {
   GrowingBuffer y_;
   GrowingBuffer group_rows_;
   GrowingBuffer workspace_;
+  GrowingBuffer eviction_;
   std::unique_ptr<Baselines> baselines_;
   absl::Time last_busy_ = absl::InfinitePast();
 };

@@ -12,8 +12,10 @@
 
 namespace blockgemm::bench {
 
+inline constexpr int64_t kColdBytes = int64_t{256} << 20;
+
 // Copies of a weight that, used in turn, are each out of L2 when their turn comes.
-inline int64_t ColdCopies(int64_t bytes) { return ((int64_t{256} << 20) + bytes - 1) / bytes; }
+inline int64_t ColdCopies(int64_t bytes) { return (kColdBytes + bytes - 1) / bytes; }
 
 // One call on each copy of a weight.
 struct Rotation {
