@@ -44,7 +44,7 @@ demo: configure .venv/demo.installed
 	PYTHONPATH=build/python $(PYTHON) examples/demo.py --server build/bin/blockgemm-server
 
 test: everything .venv/demo.installed .venv/test.installed
-	ctest --test-dir build --output-on-failure --no-tests=error
+	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest tests -m "not models and not deploy"
 
 bundle: configure
