@@ -4,7 +4,7 @@
 set -euo pipefail
 
 packages=(
-  ca-certificates g++ make cmake ninja-build ccache mold pkg-config binutils xz-utils
+  ca-certificates git g++ make cmake ninja-build ccache mold pkg-config binutils xz-utils
   python3 python3-dev python3-venv
   libabsl-dev libhwy-dev libcli11-dev libspdlog-dev nlohmann-json3-dev libssl-dev libre2-dev
   libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
