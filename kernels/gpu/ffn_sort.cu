@@ -113,8 +113,14 @@ BLOCKGEMM_DEVICE void PrefetchAndListTiles(const SortParams& params, const Censu
   fill(params.second_tiles, (warps + warps / 2 - 1 - warp) % warps);
 }
 
+// As many blocks to a multiprocessor as leave each thread the registers that it needs.
+constexpr int SortingBlocks(OperandForm form, InputCase input) {
+  if (form == OperandForm::kCodes) return 2;
+  return input == InputCase::kGeneral ? 3 : 4;
+}
+
 template <OperandForm kForm, int kCaseIndex>
-__global__ void __launch_bounds__(kFfnThreads, InputCase{kCaseIndex} == InputCase::kGeneral ? 3 : 4)
+__global__ void __launch_bounds__(kFfnThreads, SortingBlocks(kForm, InputCase{kCaseIndex}))
     Sort(const __grid_constant__ SortParams params) {
   __shared__ uint32_t maxima[kPrepareWarps];
   __shared__ int ids[kFfnThreads];
