@@ -192,12 +192,18 @@ BLOCKGEMM_DEVICE uint32_t ClampBf16x2(uint32_t pair, uint32_t limit) {
 
 // wgmma.
 
-// The half of a descriptor that varies; it counts 16 bytes. The other half says that rows have 128
-// bytes, with the 128-byte swizzle, and that eight of them take 1024.
-BLOCKGEMM_DEVICE uint32_t OperandDescriptor(uint32_t address) {
-  return 1U << 16 | (address & 0x3FFFF) >> 4;
+// The low half of a descriptor; it counts 16 bytes. Without a high half, eight rows have 16 bytes
+// each, side by side, and their next 16 lie `pitch` on.
+BLOCKGEMM_DEVICE uint32_t OperandDescriptor(uint32_t address, uint32_t pitch = 1) {
+  return pitch << 16 | (address & 0x3FFFF) >> 4;
 }
-inline constexpr uint64_t kDescriptorTop = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+// A high half: rows have 128 bytes, with the 128-byte swizzle, and eight of them take 1024.
+inline constexpr uint64_t kSwizzledRows = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+
+// Between ordinary stores to shared memory and the barrier after which wgmma reads them.
+BLOCKGEMM_DEVICE void PublishToWgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 BLOCKGEMM_DEVICE void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -246,13 +252,13 @@ BLOCKGEMM_DEVICE void Pin(uint4& words) {
 #define BLOCKGEMM_WGMMA_ASM(instruction, count, operands)                            \
   asm volatile("wgmma.mma_async.sync.aligned." instruction " {" BLOCKGEMM_NAMES_##count "}, " operands \
                : BLOCKGEMM_SUMS_##count(0)                                           \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kDescriptorTop | b), "n"(int{kAdds}))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}))
 
 // sums[64 rows, tokens] = a[64, 32 bytes] * b[tokens, 32 bytes] + (kAdds ? sums : 0). Each warp's
 // share is laid out as MmaBf16's, four sums for every eight tokens.
 #define BLOCKGEMM_DEFINE_WGMMA(tokens, count, inputs)                                \
   template <Unit kUnit, bool kAdds>                                                  \
-  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint32_t b) { \
+  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint64_t b) { \
     if constexpr (kUnit == Unit::kBf16) {                                            \
       BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k16.f32.bf16.bf16", count, inputs ", 1, 1, 0;"); \
     } else {                                                                         \

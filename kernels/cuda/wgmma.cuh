@@ -31,7 +31,7 @@
 namespace blockgemm::gpu {
 
 // A consumer warpgroup: for each output tile, multiply and finish.
-template <typename Config>
+template <typename Config, InputCase kCase>
 class Consumer {
   static constexpr int kDepth = Config::kTile.depth;
   static constexpr bool kSwapped = Config::kTile.swapped;
@@ -59,7 +59,12 @@ class Consumer {
       Factors& factors =
           reinterpret_cast<Factors*>(shared_ + WgmmaShared::kBarrierBytes)[warpgroup_ * 2 + turn];
       turn ^= 1;
-      RequestFactors(tile, factors);
+      RequestColumns(tile, factors);
+      if constexpr (Config::kTile.fused) {
+        PrepareTokens(tile, factors);
+      } else {
+        RequestRowMultipliers(tile, factors);
+      }
       loop_.Run(params_.prepare.k_tiles - Part(), Parts());
       WaitForOwnCopies();
       if constexpr (kSwapped) {
@@ -89,7 +94,7 @@ class Consumer {
            kBlockRows;
   }
 
-  BLOCKGEMM_DEVICE void RequestFactors(const OutputTile& tile, Factors& factors) const {
+  BLOCKGEMM_DEVICE void RequestColumns(const OutputTile& tile, Factors& factors) const {
     const FinishParams& finish = params_.finish;
 #pragma unroll
     for (int first = 0; first < kRows; first += kBlockRows) {
@@ -104,6 +109,15 @@ class Consumer {
         factors.bias[index] = 0.0F;
       }
     }
+  }
+
+  BLOCKGEMM_DEVICE void PrepareTokens(const OutputTile& tile, Factors& factors) const {
+    const ResidentTokens<Config> resident(params_, shared_);
+    resident.template Prepare<kCase>(tile.tokens);
+    if (Thread() < kTokens) factors.row_multipliers[Thread()] = resident.multipliers()[Thread()];
+  }
+
+  BLOCKGEMM_DEVICE void RequestRowMultipliers(const OutputTile& tile, Factors& factors) const {
     const float* multipliers =
         params_.prepare.operands.multipliers + tile.tokens.first_row + FirstToken();
     WaitForPreviousKernel();
@@ -270,7 +284,7 @@ class Consumer {
   MainLoop<Config> loop_;
 };
 
-template <Packing kPacking, Unit kUnit, int kTileIndex>
+template <Packing kPacking, Unit kUnit, int kTileIndex, int kCaseIndex>
 __global__ void __launch_bounds__(kWgmmaTiles[kTileIndex].threads(), 1)
     WgmmaMultiply(const __grid_constant__ MultiplyParams params) {
   using Config = WgmmaConfig<kPacking, kUnit, kTileIndex>;
@@ -286,27 +300,39 @@ __global__ void __launch_bounds__(kWgmmaTiles[kTileIndex].threads(), 1)
   if (producer >= 0) {
     if constexpr (Config::kBorrowsRegisters) ShrinkRegisters<Config::kConsumers == 2 ? 24 : 32>();
     if (producer == 0) ProduceWeights(params, ring);
-    if (producer == 1) ProduceOperands(params, ring);
+    if (producer == 1 && !Config::kTile.fused) ProduceOperands(params, ring);
   } else {
     if constexpr (Config::kBorrowsRegisters) GrowRegisters<Config::kConsumers == 2 ? 240 : 112>();
-    Consumer<Config>(params, wgmma_shared, static_cast<uint32_t>(warp) / 4).Run();
+    Consumer<Config, InputCase{kCaseIndex}>(params, wgmma_shared, static_cast<uint32_t>(warp) / 4).Run();
   }
 }
 
-template <Packing kPacking, Unit kUnit, int kTileIndex>
+// Quantized X has a version of its own only on the units that it usually meets.
+constexpr InputCase CompiledCase(const WgmmaTile& tile, Packing packing, Unit unit,
+                                 InputCase input_case) {
+  const bool on_fp8_units = input_case != InputCase::kUnquantized && HasE4M3Decoder(packing);
+  return tile.fused && on_fp8_units == (unit == Unit::kE4M3) ? FusedCase(packing, input_case)
+                                                             : InputCase::kGeneral;
+}
+
+template <Packing kPacking, Unit kUnit, int kTileIndex, int kCaseIndex>
 const void* WgmmaKernelIfCompiled() {
-  if constexpr (IsCompiled(kWgmmaTiles[kTileIndex], kPacking, kUnit)) {
-    return reinterpret_cast<const void*>(WgmmaMultiply<kPacking, kUnit, kTileIndex>);
+  constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex];
+  if constexpr (IsCompiled(kTile, kPacking, kUnit)) {
+    constexpr InputCase kCase = CompiledCase(kTile, kPacking, kUnit, InputCase{kCaseIndex});
+    return Handle(WgmmaMultiply<kPacking, kUnit, kTileIndex, static_cast<int>(kCase)>);
   }
   return nullptr;
 }
 
 template <Packing kPacking, Unit kUnit>
-const void* WgmmaKernel(int tile, InputCase) {
-  return [tile]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::array{WgmmaKernelIfCompiled<kPacking, kUnit, kIndex>()...}[tile];
+const void* WgmmaKernel(int tile, InputCase input_case) {
+  static const auto kernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{
+        WgmmaKernelIfCompiled<kPacking, kUnit, kIndex / kInputCases, kIndex % kInputCases>()...};
   }
-  (std::make_index_sequence<kWgmmaTiles.size()>());
+  (std::make_index_sequence<kWgmmaTiles.size() * kInputCases>());
+  return kernels[tile * kInputCases + static_cast<int>(input_case)];
 }
 
 }  // namespace blockgemm::gpu

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cuda/wgmma_pipeline.cuh"
+#include "kernels/cuda/wgmma_resident.cuh"
 #include "kernels/gpu/decoders.cuh"
 
 namespace blockgemm::gpu {
@@ -16,6 +17,7 @@ class MainLoop {
   static constexpr Unit kUnit = Config::kUnit;
   static constexpr int kDepth = Config::kTile.depth;
   static constexpr bool kSwapped = Config::kTile.swapped;
+  static constexpr bool kFused = Config::kTile.fused;
   static constexpr int kWidth = Config::kTile.width();
   static constexpr int kChunks = Config::kTile.chunks;
   static constexpr int kChunkWidth = kWidth / kChunks;
@@ -42,6 +44,7 @@ class MainLoop {
   BLOCKGEMM_DEVICE MainLoop(const MultiplyParams& params, uint8_t* shared, uint32_t warpgroup)
       : params_(params),
         ring_(shared, params.stages),
+        resident_(params, shared),
         warpgroup_(warpgroup),
         b_(OperandDescriptor(SharedAddress(ring_.stage()) +
                              (kSwapped ? Config::kShared.blocks
@@ -69,6 +72,8 @@ class MainLoop {
 #pragma unroll
     for (int i = 0; i < kChunks * kChunkSums; ++i) sums_[i / kChunkSums][i % kChunkSums] = 0.0F;
     if (left <= 0) return;
+    k_tile_ = params_.prepare.k_tiles - left;
+    stride_ = stride;
     Decoded decoded;
     if constexpr (Config::kConsumers > 2) {
 #pragma unroll 1
@@ -162,6 +167,7 @@ class MainLoop {
   }
 
   BLOCKGEMM_DEVICE const float* XScales(const Ring<Config>& ring) const {
+    if constexpr (kFused) return resident_.BlockScales(k_tile_);
     return reinterpret_cast<const float*>(ring.stage() + Config::kShared.x_scales +
                                           warpgroup_ % kDepth * Config::kShared.x_scale_bytes);
   }
@@ -203,7 +209,7 @@ class MainLoop {
   // other block's producer writes X here too.
   BLOCKGEMM_DEVICE void Release() const {
     Arrive(ring_.empty());
-    ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
+    if constexpr (Config::kTile.pairs()) ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
   }
 
   // Starts the instructions of one chunk.
@@ -211,12 +217,20 @@ class MainLoop {
   BLOCKGEMM_DEVICE void Issue(const Decoded& decoded, int chunk, float (&sums)[kChunkSums]) const {
     const uint32_t b =
         b_ + ring_.index() * (Config::kShared.stage_bytes / 16) + chunk * kChunkWidth * 128 / 16;
-    Wgmma<kUnit, kAdds>(sums, decoded.a, b);
+    const auto descriptor = [&](int step) {
+      if constexpr (kFused) return resident_.Descriptor(k_tile_, step);
+      return kSwizzledRows | (b + (step / 4 * kWidth * 128 + step % 4 * 32) / 16);
+    };
+    Wgmma<kUnit, kAdds>(sums, decoded.a, descriptor(0));
 #pragma unroll
     for (int step = 1; step < kSteps; ++step) {
-      Wgmma<kUnit, true>(sums, decoded.a + step * 4,
-                         b + (step / 4 * kWidth * 128 + step % 4 * 32) / 16);
+      Wgmma<kUnit, true>(sums, decoded.a + step * 4, descriptor(step));
     }
+  }
+
+  BLOCKGEMM_DEVICE void Advance() {
+    ring_ = ring_.Next();
+    k_tile_ += stride_;
   }
 
   // The product of both block scales, for this lane's two tokens of an octet.
@@ -276,7 +290,7 @@ class MainLoop {
       }
     }
     if constexpr (kScalesByColumn) Release();
-    ring_ = ring_.Next();
+    Advance();
   }
 
   template <typename Meanwhile, typename Afterwards>
@@ -293,11 +307,14 @@ class MainLoop {
     WaitForWgmmas();
     for (auto& sums : sums_) Pin(sums);
     Release();
-    ring_ = ring_.Next();
+    Advance();
   }
 
   const MultiplyParams& params_;
   Ring<Config> ring_;
+  ResidentTokens<Config> resident_;
+  int k_tile_;
+  int stride_;
   uint32_t warpgroup_;
   uint32_t b_;  // The descriptor of this warpgroup's B in stage 0.
   typename Weights::Place place_ = Weights::PlaceIn(threadIdx.x / kLanes % 4);

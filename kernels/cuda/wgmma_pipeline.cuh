@@ -21,6 +21,7 @@ struct WgmmaConfig {
   static constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex];
   static constexpr WgmmaShared kShared{kTile, kPacking, kUnit};
   static constexpr int kBlockBytes = LayoutOf(kPacking).bytes();
+  static constexpr bool kFloatScale = LayoutOf(kPacking).float_scale;
   static constexpr int kConsumers = kTile.consumers();
   static constexpr int kThreads = kTile.threads();
   static constexpr bool kBorrowsRegisters = kTile.borrows_registers();
@@ -71,7 +72,7 @@ class Ring {
     if (warp == kMaxStages) {
       InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
     } else {
-      InitBarrier(barrier, 2);
+      InitBarrier(barrier, Config::kTile.fused ? 1 : 2);
       InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * (kWarpgroup + (paired ? 4 : 0)));
     }
     PublishBarriers();
@@ -123,7 +124,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
   constexpr WgmmaShared kShared = Config::kShared;
   constexpr int kRowGroups = kTile.row_groups;
   constexpr int kChunkGroups = CeilDiv(kRowGroups, kTile.chunks);
-  constexpr int kPadding = kShared.x_scale_bytes > 0 && !kTile.swapped ? 128 - 16 : 0;
+  constexpr int kPadding = Config::kFloatScale && !kTile.swapped ? 128 - 16 : 0;
   int early_stages = params.early_stages;
   ForEachOutputTile(params, [&](const OutputTile& tile) {
     const int first_block = tile.tokens.matrix * params.row_blocks;

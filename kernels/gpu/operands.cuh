@@ -23,6 +23,11 @@ BLOCKGEMM_DEVICE uint32_t Bf16Word(const float (&values)[kChunkK], int i) {
   return PackBf16x2(values[i], values[i + 4]);
 }
 
+template <Unit kUnit>
+BLOCKGEMM_DEVICE uint32_t OperandWord(const float (&values)[kChunkK], int i) {
+  return kUnit == Unit::kBf16 ? Bf16Word(values, i) : PackE4M3x4(values + i % 2 * 4);
+}
+
 // A writer serves a thread whose first chunk is `chunk`. Its later ones lie whole tiles further on.
 class RowWriter {
  public:
@@ -70,8 +75,7 @@ class TileWriter {
 #pragma unroll
     for (int i = 0; i < 2 * SizeOf(kUnit); ++i) {
       const uint32_t line = (tiles_on * SizeOf(kUnit) + i / 2) * tile_tokens_;
-      values_[line * kLineWords + (first_word_ ^ i % 2 * 16)] =
-          kUnit == Unit::kBf16 ? Bf16Word(values, i) : PackE4M3x4(values + i % 2 * 4);
+      values_[line * kLineWords + (first_word_ ^ i % 2 * 16)] = OperandWord<kUnit>(values, i);
     }
     if (writes_scales_) scales_[tiles_on * tile_tokens_] = scale;
   }

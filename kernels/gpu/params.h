@@ -154,6 +154,7 @@ struct MultiplyParams {
   int early_stages;  // Stages of weights that are requested before X is ready.
   Walk walk;
   const float* sums;  // For FinishSums alone: [m, row_tiles * kPlainRows].
+  int resident;       // Fused: the offset of its tokens in shared memory.
 };
 
 }  // namespace blockgemm::gpu

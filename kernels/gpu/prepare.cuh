@@ -15,6 +15,10 @@
 
 namespace blockgemm::gpu {
 
+struct SyncBlock {
+  BLOCKGEMM_DEVICE void operator()() const { __syncthreads(); }
+};
+
 // The warps of a block that share one row.
 struct Team {
   int warps_log2;
@@ -23,13 +27,14 @@ struct Team {
   BLOCKGEMM_DEVICE int index() const { return threadIdx.x >> (warps_log2 + 5); }
   BLOCKGEMM_DEVICE int rank() const { return threadIdx.x & (size() - 1); }
 
-  // Every thread of the block must call this, once. `shared` has a word for each warp.
-  BLOCKGEMM_DEVICE uint32_t Max(uint32_t value, uint32_t* shared) const {
+  // Every thread that `sync` waits for must call this, once. `shared` has a word for each warp.
+  template <typename Sync>
+  BLOCKGEMM_DEVICE uint32_t Max(uint32_t value, uint32_t* shared, Sync sync) const {
     value = WarpMax(value);
     if (warps_log2 == 0) return value;
     const int warp = threadIdx.x / kLanes;
     if (Lane() == 0) shared[warp] = value;
-    __syncthreads();
+    sync();
     return WarpMax(shared[warp ^ (Lane() & ((1 << warps_log2) - 1))]);
   }
 };
@@ -133,7 +138,8 @@ class RowPreparer {
   }
 
   // As MagnitudeBits. The contract is Team::Max's.
-  BLOCKGEMM_DEVICE uint32_t Largest(uint32_t* shared) const {
+  template <typename Sync = SyncBlock>
+  BLOCKGEMM_DEVICE uint32_t Largest(uint32_t* shared, Sync sync = {}) const {
     uint32_t largest = LargestOf(held_);
 #pragma unroll 1
     for (int first = batch(); first < chunks_; first += batch()) {
@@ -141,7 +147,7 @@ class RowPreparer {
       Load(first, later);
       largest = max(largest, LargestOf(later));
     }
-    return team_.Max(largest, shared);
+    return team_.Max(largest, shared, sync);
   }
 
   // Writes turns `slice`, `slice + slices` and so on, and the multiplier along with turn 0.

@@ -153,6 +153,11 @@ Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule
   params.walk = WalkOf(variant, schedule, uneven ? expert_tiles : schedule.token_tiles);
   params.k_split = variant.k_split;
   params.partial_sums = schedule.partial_sums;
+  params.resident = schedule.resident;
+  if (variant.fused()) {
+    const unsigned warps = kWgmmaTiles[variant.tile].consumers() * kWarpgroup / kLanes;
+    params.prepare.row_warps_log2 = Log2(static_cast<int>(std::bit_floor(warps)) / schedule.tile_tokens);
+  }
   // Blocks of one wave ask for the same weights at the same time.
   const bool one_wave = int64_t{params.walk.work} * schedule.cluster <= device.multiprocessors;
   params.weights_read_once =

@@ -48,16 +48,16 @@ void AddWgmma(Unit unit, std::vector<Variant>& variants) {
       variant.name = absl::StrFormat(
           "wgmma_%s_m%d_n%d_k%dx%d%s%s", unit == Unit::kBf16 ? "bf16" : "fp8",
           kWgmmaTiles[tile].tokens, variant.rows(), kWgmmaTiles[tile].depth, k_split,
-          kWgmmaTiles[tile].swapped ? "_swapped" : "", paired ? "_paired" : "");
+          kWgmmaTiles[tile].swapped ? "_swapped" : variant.fused() ? "_fused" : "",
+          paired ? "_paired" : "");
       variants.push_back(variant);
     };
     add(1, false);
-    // The others never won a sweep: wide splits pay only while the partial sums are few, and pairs
-    // only when the tile is wide.
+    // The others never won a sweep: wide splits pay only while the partial sums are few.
     const WgmmaTile& shape = kWgmmaTiles[tile];
     const int most_split = shape.swapped ? 1 : shape.tokens <= 32 && shape.row_groups == 1 ? 4 : 2;
     for (int k_split = 2; k_split <= most_split; ++k_split) add(k_split, false);
-    if (shape.width() > 128) add(1, true);
+    if (shape.pairs()) add(1, true);
   }
 }
 
@@ -79,14 +79,27 @@ void AssignStandIns(std::vector<Variant>& variants) {
 int FusedTokenBytes(int k_tiles) { return Bf16RowPitch(k_tiles) + k_tiles * 4; }
 
 // Tokens that fit beside the partial sums.
-int FusedTokens(const Device& device, const PortableTile& tile, int k_tiles) {
+int PortableTokens(const Device& device, const PortableTile& tile, int k_tiles) {
   const int room = device.shared_bytes_per_block - kStaticSharedBytes - tile.partial_sum_bytes();
   return std::min(tile.tokens(), room / FusedTokenBytes(k_tiles));
 }
 
-int MostStages(const Device& device, const WgmmaShared& shared) {
-  return std::min(kMaxStages,
-                  (device.shared_bytes_per_block - shared.first_stage) / shared.stage_bytes);
+int MostStages(const Device& device, const WgmmaShared& shared, int resident_bytes = 0) {
+  const int room = device.shared_bytes_per_block - shared.first_stage - resident_bytes;
+  return std::min(kMaxStages, room / shared.stage_bytes);
+}
+
+// Tokens that a fused wgmma block can keep beside enough stages, with two warps to prepare each.
+int ResidentTokens(const Device& device, const Variant& variant, Packing packing, int k_tiles) {
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  const WgmmaShared shared(tile, packing, variant.unit);
+  const int room =
+      device.shared_bytes_per_block - shared.first_stage - kLeastStages * shared.stage_bytes;
+  int tokens = tile.consumers() * 2;
+  while (tokens > 0 && ResidentShared::Bytes(k_tiles, packing, variant.unit, tokens) > room) {
+    --tokens;
+  }
+  return tokens;
 }
 
 // Whether both operands are E4M3, or can be made so.
@@ -100,6 +113,13 @@ bool SuitsFp8Units(const Problem& problem) {
 }
 
 int KTiles(const WeightShape& shape) { return static_cast<int>(CeilDiv<int64_t>(shape.k, kTileK)); }
+
+// The most tokens that a block can prepare for itself.
+int FusedTokens(const Device& device, const Variant& variant, const WeightShape& shape) {
+  return variant.family == Family::kWgmma
+             ? ResidentTokens(device, variant, PackingOf(shape.format), KTiles(shape))
+             : PortableTokens(device, kPortableTiles[variant.tile], KTiles(shape));
+}
 
 int64_t AlignUp(int64_t bytes) { return CeilDiv<int64_t>(bytes, 256) * 256; }
 
@@ -154,14 +174,13 @@ bool Exists(const Device& device, const Variant& variant, Packing packing) {
 bool IsValid(const Device& device, const Variant& variant, const Problem& problem) {
   if (!Exists(device, variant, PackingOn(device, problem.shape))) return false;
   if (variant.takes_codes()) return SuitsNativeUnits(variant, problem);
-  if (variant.unit == Unit::kE4M3) return SuitsFp8Units(problem);
+  if (variant.unit == Unit::kE4M3 && !SuitsFp8Units(problem)) return false;
   if (variant.family == Family::kShortRows) {
     // Its offsets have 32 bits, and its runs of strips are the grid's y.
     return problem.shape.l == 1 && KTiles(problem.shape) <= variant.k_split &&
            problem.shape.n < kMostShortRowsN;
   }
-  return !variant.fused() ||
-         FusedTokens(device, kPortableTiles[variant.tile], KTiles(problem.shape)) > 0;
+  return !variant.fused() || FusedTokens(device, variant, problem.shape) > 0;
 }
 
 // A cluster must lie within one group of 16 or 18 multiprocessors, which leaves some over.
@@ -184,15 +203,15 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   const int64_t group_rows = even ? CeilDiv(problem.m, problem.groups) : problem.m;
   if (variant.takes_codes()) {
     tile_tokens = NativeBlockOf(variant).tokens;
-  } else if (variant.family == Family::kWgmma) {
-    tile_tokens = kWgmmaTiles[variant.tile].tokens;
   } else if (variant.family == Family::kShortRows) {
     tile_tokens = kShortTiles[variant.tile].tokens();
   } else if (variant.fused()) {
     // A power of two, so that the block's warps divide evenly among the tokens.
-    const uint64_t most = FusedTokens(device, kPortableTiles[variant.tile], k_tiles);
+    const uint64_t most = FusedTokens(device, variant, problem.shape);
     tile_tokens =
         static_cast<int>(std::min(std::bit_floor(most), std::bit_ceil<uint64_t>(group_rows)));
+  } else if (variant.family == Family::kWgmma) {
+    tile_tokens = kWgmmaTiles[variant.tile].tokens;
   } else {
     tile_tokens = kPortableTiles[variant.tile].tokens();
   }
@@ -220,7 +239,10 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   }
 
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  const WgmmaShared shared(tile, PackingOf(problem.shape.format), variant.unit);
+  const Packing packing = PackingOf(problem.shape.format);
+  const WgmmaShared shared(tile, packing, variant.unit);
+  const auto resident_bytes = static_cast<int>(
+      tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0);
   persistent = variant.parts() == 1 && (plain || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
@@ -236,16 +258,17 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
                          ? kMaxStages
                          : std::max(kLeastStages, 1 + CeilDiv(kBytesInFlight, weight_bytes));
   stages = static_cast<int>(
-      std::clamp<int64_t>(stages_needed, 2, std::min(enough, MostStages(device, shared))));
+      std::clamp<int64_t>(stages_needed, 2, std::min(enough, MostStages(device, shared, resident_bytes))));
   // Few partial sums get room of their own, which spares a barrier. Others replace the stages.
   const int sum_bytes = persistent
                             ? 0
                             : tile.consumers() * kBlockRows * 4 * 8 *
                                   CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
   const int ring_end = shared.first_stage + stages * shared.stage_bytes;
-  const bool apart = tile.tokens <= 32 && ring_end + sum_bytes <= device.shared_bytes_per_block;
+  const bool apart = tile.tokens <= 32 && ring_end + sum_bytes + resident_bytes <= device.shared_bytes_per_block;
   partial_sums = apart ? ring_end : shared.first_stage;
-  shared_bytes = std::max(ring_end, partial_sums + sum_bytes);
+  resident = std::max(ring_end, partial_sums + sum_bytes);
+  shared_bytes = resident + resident_bytes;
   // Where two blocks fit a multiprocessor, some are placed so while other multiprocessors idle.
   if (even && blocks <= BlocksAtOnce(device, cluster)) {
     shared_bytes = std::max(shared_bytes, device.shared_bytes_per_block / 2 + kStaticSharedBytes);

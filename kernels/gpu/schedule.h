@@ -27,7 +27,7 @@ struct Variant {
   // Whether codes and block scales go to the units as they are; native.h plans these.
   bool takes_codes() const { return family >= Family::kScaled; }
   bool fused() const {
-    return family == Family::kShortRows ||
+    return family == Family::kShortRows || (family == Family::kWgmma && kWgmmaTiles[tile].fused) ||
            (family == Family::kPortable && kPortableTiles[tile].fused());
   }
   // Interleaved runs of K that are summed apart and then added.
@@ -80,6 +80,7 @@ struct Schedule {
   int shared_bytes;
   int stages = 0;
   int partial_sums = 0;  // As in MultiplyParams.
+  int resident = 0;      // Likewise.
   bool persistent = false;
 };
 

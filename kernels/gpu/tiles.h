@@ -83,6 +83,7 @@ struct WgmmaTile {
   int chunks;  // Instructions side by side that cover the width.
   // A warpgroup takes 64 rows and all tokens, or, swapped, 64 tokens and all rows.
   bool swapped = false;
+  bool fused = false;  // The block prepares its own tokens, and keeps them in shared memory.
 
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return row_groups * kBlockRows; }
   BLOCKGEMM_HOST_DEVICE constexpr int width() const { return swapped ? rows() : tokens; }
@@ -92,6 +93,8 @@ struct WgmmaTile {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
+  // Sharing X with a second block pays only when the tile is wide.
+  BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > 128; }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
   BLOCKGEMM_HOST_DEVICE constexpr bool borrows_registers() const {
     return width() >= (consumers() == 4 ? 64 : 128);
@@ -102,7 +105,7 @@ struct WgmmaTile {
 };
 
 // clang-format off
-inline constexpr std::array<WgmmaTile, 27> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 32> kWgmmaTiles = {{
     {1, 4, 8, 1}, {2, 2, 8, 1}, {3, 1, 8, 1},
     {1, 2, 16, 1}, {1, 4, 16, 1}, {3, 1, 16, 1}, {4, 1, 16, 1},
     {1, 2, 32, 1}, {1, 4, 32, 1}, {2, 2, 32, 1},
@@ -111,6 +114,8 @@ inline constexpr std::array<WgmmaTile, 27> kWgmmaTiles = {{
     {1, 2, 96, 1}, {2, 1, 96, 1},
     {1, 2, 128, 1}, {2, 1, 128, 1}, {2, 1, 160, 2}, {2, 1, 192, 2}, {2, 1, 256, 2},
     {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
+    {1, 4, 8, 1, false, true}, {2, 2, 8, 1, false, true}, {4, 1, 8, 1, false, true},
+    {3, 1, 8, 1, false, true}, {1, 2, 8, 1, false, true},
 }};
 // clang-format on
 
@@ -128,7 +133,8 @@ constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
 //   [barriers][factors of each warpgroup, twice][stage][stage]...
 //   stage = [X, `depth` tiles][blocks, row_groups * depth][X's block scales]
 //
-// Swapped, the blocks' codes lie end to end, and 16 bytes for each chunk's scale come last.
+// Swapped, the blocks' codes lie end to end, and 16 bytes for each chunk's scale come last. Fused,
+// a stage has only blocks.
 struct WgmmaShared {
   static constexpr int kSumsBarrier = 2 * kMaxStages * 8;
   static constexpr int kBarrierBytes = kSumsBarrier + 16;
@@ -137,8 +143,8 @@ struct WgmmaShared {
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaShared(const WgmmaTile& tile, Packing packing, Unit unit)
       : factor_bytes((tile.own_tokens() + 2 * tile.own_rows()) * 4),
         first_stage(Align(kBarrierBytes + tile.consumers() * 2 * factor_bytes)),
-        x_tile_bytes(tile.tokens * kTileK * SizeOf(unit)),
-        x_scale_bytes(LayoutOf(packing).float_scale ? tile.tokens * 4 : 0),
+        x_tile_bytes(tile.fused ? 0 : tile.tokens * kTileK * SizeOf(unit)),
+        x_scale_bytes(LayoutOf(packing).float_scale && !tile.fused ? tile.tokens * 4 : 0),
         block_bytes(tile.swapped ? LayoutOf(packing).code_bytes() : LayoutOf(packing).bytes()),
         blocks(tile.depth * x_tile_bytes),
         x_scales(blocks + tile.blocks() * block_bytes),
@@ -159,6 +165,22 @@ struct WgmmaShared {
   int x_scales;
   int weight_scales;
   int stage_bytes;
+};
+
+// What a fused wgmma block keeps behind its stages, in bytes:
+//
+//   [a maximum for each warp][8 multipliers][8 block scales for each tile of K][values][slack]
+struct ResidentShared {
+  static constexpr int kMultipliers = 16 * 4;
+  static constexpr int kBlockScales = 128;
+  static constexpr int kSlack = 128;  // wgmma reads eight tokens, however few there are.
+
+  BLOCKGEMM_HOST_DEVICE static constexpr int Values(int k_tiles, Packing packing) {
+    return kBlockScales + (LayoutOf(packing).float_scale ? k_tiles * 8 * 4 : 0);
+  }
+  static constexpr int64_t Bytes(int k_tiles, Packing packing, Unit unit, int tokens) {
+    return Values(k_tiles, packing) + int64_t{tokens} * k_tiles * kTileK * SizeOf(unit) + kSlack;
+  }
 };
 
 }  // namespace blockgemm::gpu
