@@ -76,7 +76,9 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
   LetNextKernelStart();
   if (exists) GateRow<InputCase{kCaseIndex}>(params, team, route.row);
   __syncthreads();
-  WithPreparer<InputCase{kCaseIndex}>(prepare, route.row, exists, [&](auto preparer) {
+  // The general case has no registers for more.
+  constexpr int kHeld = InputCase{kCaseIndex} == InputCase::kGeneral ? 2 : kHeldChunks;
+  WithPreparer<InputCase{kCaseIndex}, kHeld>(prepare, route.row, exists, [&](auto preparer) {
     const uint32_t largest = preparer.Largest(maxima);
     if (params.measures) {
       JoinCallScale(prepare, team, largest);

@@ -38,7 +38,7 @@ inline constexpr std::array<PortableTile, 6> kPortableTiles = {{
     {16, 1, 1, 8, 2},
     {16, 1, 2, 2, 2},
     {8, 1, 1, 8, 0},
-    {8, 1, 2, 8, 0},
+    {8, 1, 2, 6, 0},
     {8, 2, 4, 8, 0},
 }};
 
