@@ -37,7 +37,8 @@ class PackedWeight final : public Weight {
   static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
                                                             const WeightSource& source,
                                                             int threads);
-  absl::StatusOr<std::unique_ptr<PackedWeight>> Clone() const;
+  // Copies on `stream`, and waits for it.
+  absl::StatusOr<std::unique_ptr<PackedWeight>> Clone(void* stream) const;
 
   PackedWeight(const PackedWeight&) = delete;
   PackedWeight& operator=(const PackedWeight&) = delete;

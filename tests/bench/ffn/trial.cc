@@ -74,8 +74,8 @@ absl::StatusOr<Trial> Trial::Start(Rig& rig, const Tokens& tokens) {
   Trial trial(rig, tokens);
   while (std::ssize(rig.copies) < trial.copies_) {
     Rig::Copy copy;
-    BLOCKGEMM_ASSIGN_OR_RETURN(copy.gate_up, rig.copies.front().gate_up->Clone());
-    BLOCKGEMM_ASSIGN_OR_RETURN(copy.down, rig.copies.front().down->Clone());
+    BLOCKGEMM_ASSIGN_OR_RETURN(copy.gate_up, rig.copies.front().gate_up->Clone(rig.stream.get()));
+    BLOCKGEMM_ASSIGN_OR_RETURN(copy.down, rig.copies.front().down->Clone(rig.stream.get()));
     rig.copies.push_back(std::move(copy));
   }
   BLOCKGEMM_ASSIGN_OR_RETURN(trial.last_row_, LastRow(rig.layer, tokens));

@@ -28,7 +28,7 @@ absl::Status CheckLt(cublasStatus_t status, const char* action) {
 }
 
 // Repeats a pattern of normal values all through `buffer`.
-absl::Status Fill(const GrowingBuffer& buffer, DenseType type) {
+absl::Status Fill(const GrowingBuffer& buffer, DenseType type, cudaStream_t stream) {
   NormalValues normal(/*seed=*/3);
   const absl::Span<const uint16_t> bf16 = normal.First(kPatternValues);
   const void* pattern = bf16.data();
@@ -41,14 +41,14 @@ absl::Status Fill(const GrowingBuffer& buffer, DenseType type) {
   }
   int64_t filled = std::min(buffer.bytes(), kPatternValues * SizeOf(type));
   BLOCKGEMM_RETURN_IF_ERROR(gpu::Check(
-      cudaMemcpy(buffer.data(), pattern, filled, cudaMemcpyHostToDevice), "upload a pattern"));
+      cudaMemcpyAsync(buffer.data(), pattern, filled, cudaMemcpyHostToDevice, stream), "upload a pattern"));
   for (; filled < buffer.bytes(); filled *= 2) {
     BLOCKGEMM_RETURN_IF_ERROR(
-        gpu::Check(cudaMemcpy(buffer.data() + filled, buffer.data(),
-                              std::min(filled, buffer.bytes() - filled), cudaMemcpyDeviceToDevice),
+        gpu::Check(cudaMemcpyAsync(buffer.data() + filled, buffer.data(),
+                              std::min(filled, buffer.bytes() - filled), cudaMemcpyDeviceToDevice, stream),
                    "repeat a pattern"));
   }
-  return gpu::Check(cudaDeviceSynchronize(), "fill the baselines' operands");
+  return gpu::Check(cudaStreamSynchronize(stream), "fill the baselines' operands");
 }
 
 }  // namespace
@@ -112,7 +112,7 @@ absl::Status Baselines::ReserveOperands(DenseType type) {
   GrowingBuffer& buffer = Operands(type);
   if (bytes <= buffer.bytes()) return absl::OkStatus();
   BLOCKGEMM_RETURN_IF_ERROR(buffer.Reserve(2 * bytes));
-  return Fill(buffer, type);
+  return Fill(buffer, type, stream_);
 }
 
 absl::StatusOr<std::optional<Rotation>> Baselines::Product(DenseType type) {

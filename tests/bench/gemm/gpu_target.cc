@@ -52,7 +52,7 @@ class GpuTarget final : public Target {
                                gpu::PackedWeight::Load(device_, source, ThreadsOrCores(0)));
     copies_.push_back(std::move(first));
     while (std::ssize(copies_) < ColdCopies(bytes)) {
-      BLOCKGEMM_ASSIGN_OR_RETURN(auto copy, copies_.front()->Clone());
+      BLOCKGEMM_ASSIGN_OR_RETURN(auto copy, copies_.front()->Clone(stream_.get()));
       copies_.push_back(std::move(copy));
     }
     return copies_.front().get();
