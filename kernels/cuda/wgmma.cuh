@@ -31,13 +31,15 @@
 namespace blockgemm::gpu {
 
 // A consumer warpgroup: for each output tile, multiply and finish.
-template <typename Config, InputCase kCase>
+template <typename Config, InputCase kInput>
 class Consumer {
   static constexpr int kDepth = Config::kTile.depth;
   static constexpr bool kSwapped = Config::kTile.swapped;
   static constexpr int kTokens = Config::kTile.own_tokens();
   static constexpr int kRows = Config::kTile.own_rows();
   static constexpr int kOctets = kTokens / 8;
+  static constexpr int kThreads = Config::kConsumers * kWarpgroup;
+  static constexpr bool kHalves = kDepth <= 2 && kOctets % 2 == 0;
 
   // Copied in while the tile is multiplied, so that finish waits for no load.
   struct Factors {
@@ -71,6 +73,8 @@ class Consumer {
         FinishSwapped(tile, factors);
       } else if (kDepth == 1 && params_.persistent) {
         Finish(tile, factors);
+      } else if (kHalves && Parts() == 2 && params_.finish.output_case != OutputCase::kGeneral) {
+        FinishHalves(tile, factors);
       } else {
         FinishParts(tile, factors);
       }
@@ -113,7 +117,7 @@ class Consumer {
 
   BLOCKGEMM_DEVICE void PrepareTokens(const OutputTile& tile, Factors& factors) const {
     const ResidentTokens<Config> resident(params_, shared_);
-    resident.template Prepare<kCase>(tile.tokens);
+    resident.template Prepare<kInput>(tile.tokens);
     if (Thread() < kTokens) factors.row_multipliers[Thread()] = resident.multipliers()[Thread()];
   }
 
@@ -201,6 +205,38 @@ class Consumer {
     });
   }
 
+  // Two parts trade every other octet, and add what they get to the ones in their registers.
+  BLOCKGEMM_DEVICE void FinishHalves(const OutputTile& tile, const Factors& factors) const {
+    const int part = Part();
+    const auto quad = [&](int pair, bool odd) {
+      const float4 first = loop_.Quad(pair * 2);
+      const float4 second = loop_.Quad(pair * 2 + 1);
+      return odd ? second : first;
+    };
+    float4* const sums = reinterpret_cast<float4*>(shared_ + params_.partial_sums);
+    AwaitRoomForSums(kDepth == 1);
+#pragma unroll
+    for (int pair = 0; pair < kOctets / 2; ++pair) {
+      if constexpr (kDepth == 1) {
+        Send(InBlock(SharedAddress(sums + threadIdx.x), part ^ 1) + pair * kThreads * 16,
+             quad(pair, part == 0), InBlock(SumsBarrier(), part ^ 1));
+      } else {
+        sums[pair * kThreads + (threadIdx.x ^ kWarpgroup)] = quad(pair, part == 0);
+      }
+    }
+    if constexpr (kDepth == 1) {
+      AwaitSentOctets(kOctets / 2);
+    } else {
+      SyncThreads(kConsumerBarrier, kThreads);
+    }
+    Finishing<false>(tile, factors, [&](auto finish) {
+#pragma unroll
+      for (int pair = 0; pair < kOctets / 2; ++pair) {
+        finish(pair * 2 + part, Add(quad(pair, part == 1), sums[pair * kThreads + threadIdx.x]));
+      }
+    });
+  }
+
   // The cluster's blocks, and then a block's parts, take the octets in turn. Every part sends its
   // sums to the block that owns them.
   BLOCKGEMM_DEVICE void FinishParts(const OutputTile& tile, const Factors& factors) const {
@@ -237,24 +273,16 @@ class Consumer {
     });
   }
 
-  // Returns the number of octets that this block owns, once all their parts have arrived. Sums that
-  // take the place of the stages must wait until nobody reads those.
+  // Returns the number of octets that this block owns, once all their parts have arrived.
   BLOCKGEMM_DEVICE int Exchange(float4* place, int octet_stride, int octets) const {
-    constexpr int kThreads = Config::kConsumers * kWarpgroup;
     const int split = params_.k_split;
+    AwaitRoomForSums(split > 1);
     if (split == 1) {
-      if (!SumsLieApart()) SyncThreads(kConsumerBarrier, kThreads);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) place[octet * kThreads] = loop_.Quad(octet);
       SyncThreads(kConsumerBarrier, kThreads);
       return octets;
     }
-    if (!SumsLieApart()) {
-      SyncThreads(kConsumerBarrier, kThreads);
-      ArriveAtCluster();
-    }
-    WaitForCluster();
-    const uint32_t landed = SharedAddress(shared_) + WgmmaShared::kSumsBarrier;
     int owner = 0;
     int own_octets = 0;
 #pragma unroll
@@ -265,17 +293,34 @@ class Consumer {
         *place = loop_.Quad(octet);
         ++own_octets;
       } else {
-        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet), InBlock(landed, owner));
+        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet), InBlock(SumsBarrier(), owner));
       }
       if (++owner == split) {
         owner = 0;
         place += octet_stride;
       }
     }
-    if (threadIdx.x == 0) ArriveAndExpect(landed, own_octets * (split - 1) * kThreads * 16);
-    SyncThreads(kConsumerBarrier, kThreads);
-    WaitForPhase(landed, 0);
+    AwaitSentOctets(own_octets * (split - 1));
     return own_octets;
+  }
+
+  // Sums that take the place of the stages must wait until nobody reads those.
+  BLOCKGEMM_DEVICE void AwaitRoomForSums(bool in_cluster) const {
+    if (!SumsLieApart()) {
+      SyncThreads(kConsumerBarrier, kThreads);
+      if (in_cluster) ArriveAtCluster();
+    }
+    if (in_cluster) WaitForCluster();
+  }
+
+  BLOCKGEMM_DEVICE uint32_t SumsBarrier() const {
+    return SharedAddress(shared_) + WgmmaShared::kSumsBarrier;
+  }
+
+  BLOCKGEMM_DEVICE void AwaitSentOctets(int octets) const {
+    if (threadIdx.x == 0) ArriveAndExpect(SumsBarrier(), octets * kThreads * 16);
+    SyncThreads(kConsumerBarrier, kThreads);
+    WaitForPhase(SumsBarrier(), 0);
   }
 
   const MultiplyParams& params_;
@@ -284,13 +329,21 @@ class Consumer {
   MainLoop<Config> loop_;
 };
 
+// A block can start beside one of prepare's only with at most 128 registers a thread, which is what
+// a bound of 512 threads leaves.
+BLOCKGEMM_HOST_DEVICE constexpr int BoundThreads(const WgmmaTile& tile, Packing packing) {
+  const bool fits = tile.streams() && !LayoutOf(packing).float_scale;
+  return std::max(tile.threads(), fits ? 512 : 0);
+}
+
 template <Packing kPacking, Unit kUnit, int kTileIndex, int kCaseIndex>
-__global__ void __launch_bounds__(kWgmmaTiles[kTileIndex].threads(), 1)
+__global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking), 1)
     WgmmaMultiply(const __grid_constant__ MultiplyParams params) {
   using Config = WgmmaConfig<kPacking, kUnit, kTileIndex>;
   extern __shared__ __align__(WgmmaShared::kSwizzlePeriod) uint8_t wgmma_shared[];
   const Ring<Config> ring(wgmma_shared, params.stages);
   const int warp = Warp();
+  if constexpr (Config::kTile.fused) PrefetchWeights(params.prepare.prefetch);
   ring.InitBarriers(warp, params.paired);
   __syncthreads();
   if (params.paired) SyncCluster();

@@ -62,6 +62,8 @@ BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visi
 // empty once every consumer, and in a pair each warp of the other block, has let go of it.
 template <typename Config>
 class Ring {
+  static constexpr bool kOperandsApart = Config::kTile.streams() && !Config::kTile.fused;
+
  public:
   BLOCKGEMM_DEVICE Ring(uint8_t* shared, int stages) : shared_(shared), stages_(stages) {}
 
@@ -72,7 +74,8 @@ class Ring {
     if (warp == kMaxStages) {
       InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
     } else {
-      InitBarrier(barrier, Config::kTile.fused ? 1 : 2);
+      InitBarrier(barrier, Config::kTile.streams() ? 1 : 2);
+      if (kOperandsApart) InitBarrier(barrier + 2 * kMaxStages * 8, 1);
       InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * (kWarpgroup + (paired ? 4 : 0)));
     }
     PublishBarriers();
@@ -85,7 +88,13 @@ class Ring {
   BLOCKGEMM_DEVICE uint32_t full() const { return SharedAddress(shared_) + index_ * 8; }
   BLOCKGEMM_DEVICE uint32_t empty() const { return full() + kMaxStages * 8; }
 
-  BLOCKGEMM_DEVICE void WaitUntilFull() const { WaitForPhase(full(), lap_); }
+  BLOCKGEMM_DEVICE uint32_t operands_full() const { return full() + (kOperandsApart ? 2 * kMaxStages * 8 : 0); }
+
+  BLOCKGEMM_DEVICE void WaitForWeights() const { WaitForPhase(full(), lap_); }
+  BLOCKGEMM_DEVICE void WaitUntilFull() const {
+    WaitForWeights();
+    if constexpr (kOperandsApart) WaitForPhase(operands_full(), lap_);
+  }
   BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
 
   BLOCKGEMM_DEVICE Ring Next() const {
@@ -126,10 +135,17 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
   constexpr int kChunkGroups = CeilDiv(kRowGroups, kTile.chunks);
   constexpr int kPadding = Config::kFloatScale && !kTile.swapped ? 128 - 16 : 0;
   int early_stages = params.early_stages;
+  int spare_requests = params.stages_in_flight;
+  Ring<Config> oldest = ring;
   ForEachOutputTile(params, [&](const OutputTile& tile) {
     const int first_block = tile.tokens.matrix * params.row_blocks;
     FillStages(params, ring, [&](int k_tile, int count) {
       if (early_stages-- == 0) WaitForPreviousKernel();
+      if (kTile.streams() && --spare_requests < 0) {
+        oldest.WaitForWeights();
+        oldest = oldest.Next();
+        spare_requests = 0;
+      }
       if (!ElectLane()) return;
       const int bytes = count * kShared.block_bytes - kPadding;
       ArriveAndExpect(ring.full(), kRowGroups * bytes + (kTile.swapped ? kTile.chunks * 16 : 0));
@@ -168,17 +184,17 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
       if (!ElectLane()) return;
       const uint32_t stage = SharedAddress(ring.stage());
       const uint8_t* from = operands.values + (first_tile + k_tile) * kTileBytes;
-      ArriveAndExpect(ring.full(), count * (kTileBytes + kScaleBytes));
+      ArriveAndExpect(ring.operands_full(), count * (kTileBytes + kScaleBytes));
       if (params.paired) {
         const int half = count * kTileBytes / 2;
-        BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half, ring.full());
+        BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half, ring.operands_full());
       } else {
-        BulkCopy(stage, from, count * kTileBytes, ring.full());
+        BulkCopy(stage, from, count * kTileBytes, ring.operands_full());
       }
       if constexpr (kScaleBytes > 0) {
         BulkCopy(stage + Config::kShared.x_scales,
                  operands.block_scales + (first_tile + k_tile) * Config::kTile.tokens,
-                 count * kScaleBytes, ring.full());
+                 count * kScaleBytes, ring.operands_full());
       }
     });
   });

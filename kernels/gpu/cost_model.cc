@@ -44,6 +44,11 @@ constexpr double kClusterStart = 87.2;
 constexpr double kClusterPerBlock = 175;
 constexpr double kClusterPerToken = 8.68;
 constexpr double kPairStart = 758;
+constexpr double kResidentStart = 900;
+constexpr double kResidentPerTile = 8;
+constexpr double kResidentPerQuantize = 0.01;
+constexpr double kResidentFewWarps = 1;
+constexpr double kResidentHidden = 1500;
 
 constexpr double kMmaStart = 2720;
 constexpr double kMmaWiden = 180;
@@ -89,10 +94,24 @@ double TimeOfBlocks(double blocks, double resident, double throughput_time, doub
   return Overlap({blocks * throughput_time, std::ceil(blocks / resident) * latency_time});
 }
 
+double QuantizeOctet(const Recipe& recipe) {
+  if (!recipe.quantizes) return kShortPerOctet;
+  if (recipe.format == Format::kNvfp4) return kShortPerOctet + kShortPerNvfp4Octet;
+  const bool in_pairs = InfoOf(recipe.format).scale_type == ScaleType::kE8M0;
+  return kShortPerOctet + (in_pairs ? kShortPerPairedOctet : kShortPerFloatOctet);
+}
+
+// The time in which a fused wgmma block prepares its tokens.
+double ResidentTime(const WgmmaTile& tile, const Schedule& schedule, const Recipe& recipe) {
+  const double chunks = schedule.tile_tokens * schedule.k_tiles;
+  return kResidentStart + chunks * (kResidentPerTile + kResidentPerQuantize * QuantizeOctet(recipe)) *
+                              (1 + kResidentFewWarps / tile.consumers());
+}
+
 Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& schedule,
-               Packing packing) {
+               const Problem& problem) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  const BlockLayout layout = LayoutOf(packing);
+  const BlockLayout layout = LayoutOf(PackingOf(problem.shape.format));
   const bool fp4 = layout.row_words == 4;
   const bool bf16 = variant.unit == Unit::kBf16;
   const double decode = bf16 ? (fp4 ? kWidenFp4 : kWidenFp8) : (fp4 ? kFold : 0);
@@ -102,7 +121,7 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
                          (tile.swapped ? kSwappedPerRow : 0);
   const double ordinary = kFetch + decode + promote * tile.width();
   const double tensor = kTensorPerTokenByte * tile.width() * SizeOf(variant.unit);
-  const double x_bytes = tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
+  const double x_bytes = tile.fused ? 0 : tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
   const double weight_bytes = tile.blocks() * layout.bytes();
   const double steps = CeilDiv(schedule.k_tiles, variant.parts());
 
@@ -113,7 +132,10 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
             kClusterPerToken * tile.tokens * tile.consumers();
   }
   if (variant.paired) ends += kPairStart;
-  const double between_tiles = schedule.persistent ? ends - kWgmmaStart : ends;
+  const double prepare = tile.fused ? ResidentTime(tile, schedule, problem.recipe) : 0;
+  const double between_tiles = (schedule.persistent ? ends - kWgmmaStart : ends) + prepare;
+  // Meanwhile the ring fills, and memory idles only once it is full.
+  if (tile.fused) ends += Overlap({prepare, kResidentHidden}) - kResidentHidden;
 
   const double usable = BlocksAtOnce(device, schedule.cluster);
   const int row_tiles = variant.paired ? CeilDiv(schedule.row_tiles, 2) * 2 : schedule.row_tiles;
@@ -131,7 +153,7 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
   const double waves = std::ceil(rounds / resident);
-  return {steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
+  return {std::min(prepare, kResidentHidden) + steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends, 1 / waves,
           1 - (waves - 1) * resident * usable / tiles};
@@ -165,13 +187,6 @@ Load PortableLoad(const Device& device, const Variant& variant, const Schedule& 
       static_cast<double>(schedule.blocks) * bytes, ends + fused};
 }
 
-double QuantizeOctet(const Recipe& recipe) {
-  if (!recipe.quantizes) return kShortPerOctet;
-  if (recipe.format == Format::kNvfp4) return kShortPerOctet + kShortPerNvfp4Octet;
-  const bool in_pairs = InfoOf(recipe.format).scale_type == ScaleType::kE8M0;
-  return kShortPerOctet + (in_pairs ? kShortPerPairedOctet : kShortPerFloatOctet);
-}
-
 // Little overlaps in so short a kernel.
 double ShortRowsTime(const Device& device, const Variant& variant, const Schedule& schedule,
                      const Problem& problem) {
@@ -198,7 +213,7 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
   if (variant.takes_codes()) return NativeMicroseconds(device, variant, schedule, problem);
   const Packing packing = PackingOf(problem.shape.format);
   const Load load = variant.family == Family::kWgmma
-                        ? WgmmaLoad(device, variant, schedule, packing)
+                        ? WgmmaLoad(device, variant, schedule, problem)
                         : PortableLoad(device, variant, schedule, problem);
   const double weight_bytes =
       static_cast<double>(problem.groups * CeilDiv<int64_t>(problem.shape.n, kBlockRows)) *

@@ -155,6 +155,7 @@ struct MultiplyParams {
   Walk walk;
   const float* sums;  // For FinishSums alone: [m, row_tiles * kPlainRows].
   int resident;       // Fused: the offset of its tokens in shared memory.
+  int stages_in_flight;
 };
 
 }  // namespace blockgemm::gpu

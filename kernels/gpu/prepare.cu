@@ -7,15 +7,6 @@ namespace {
 
 constexpr int kThreads = kPrepareWarps * kLanes;
 
-// Memory would otherwise idle until multiply has started. Streams are dealt to the blocks first, so
-// that all multiprocessors share the work of asking.
-BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
-  const int stream = (Warp() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  if (stream < prefetch.streams && Lane() == 0) {
-    PrefetchToL2(prefetch.first + int64_t{stream} * prefetch.stride, prefetch.bytes);
-  }
-}
-
 // With four blocks to a multiprocessor, writing codes would spill.
 template <OperandForm kForm, int kCaseIndex>
 __global__ void __launch_bounds__(kThreads, kForm == OperandForm::kCodes ? 3 : 4)

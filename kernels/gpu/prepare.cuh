@@ -44,6 +44,15 @@ BLOCKGEMM_DEVICE int RowOf(const Team& team) {
   return blockIdx.x * (kPrepareWarps >> team.warps_log2) + team.index();
 }
 
+// Memory would otherwise idle until multiply has started. Streams are dealt to the blocks first, so
+// that all multiprocessors share the work of asking.
+BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
+  const int stream = (Warp() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (stream < prefetch.streams && Lane() == 0) {
+    PrefetchToL2(prefetch.first + int64_t{stream} * prefetch.stride, prefetch.bytes);
+  }
+}
+
 // An integer maximum is the same in any order, so the atomic keeps results repeatable.
 BLOCKGEMM_DEVICE void JoinCallScale(const PrepareParams& params, const Team& team,
                                     uint32_t largest) {

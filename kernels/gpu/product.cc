@@ -19,6 +19,8 @@ namespace {
 // FP4 weights more: decoding them is hardly faster than memory, so lost time is not made up.
 constexpr int kPrefetchFp4Bytes = 9000 << 10;
 constexpr int kPrefetchFp8Bytes = 14000 << 10;
+// A fused block asks for so much as it starts. More would hold up its X.
+constexpr int kPrefetchFusedBytes = 5000 << 10;
 // A short call would only wait for so much, and a large X leaves memory no time to spare.
 constexpr int kPrefetchFraction = 4;
 constexpr int kPrefetchLessPerValue = 4;
@@ -100,8 +102,8 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
   if (groups.rows != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
-  const int64_t idle = (params.element == Element::kE2M1 ? kPrefetchFp4Bytes : kPrefetchFp8Bytes) -
-                       int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
+  const int wanted_bytes = variant.fused() ? kPrefetchFusedBytes : params.element == Element::kE2M1 ? kPrefetchFp4Bytes : kPrefetchFp8Bytes;
+  const int64_t idle = wanted_bytes - int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
   if (idle <= 0) return {};
   const int bytes =
       static_cast<int>(std::min(idle, block_rows * params.block_row_bytes / kPrefetchFraction));
@@ -143,7 +145,9 @@ Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule
                     Packing packing, MultiplyParams& params) {
   const int stage_bytes = kWgmmaTiles[variant.tile].blocks() * LayoutOf(packing).bytes();
   params.stages = schedule.stages;
-  params.early_stages = CeilDiv(kEarlyBytes, stage_bytes);
+  params.stages_in_flight = schedule.stages_in_flight;
+  const bool paced = schedule.stages_in_flight < schedule.stages;
+  params.early_stages = paced ? schedule.stages : CeilDiv(kEarlyBytes, stage_bytes);
   // Uneven groups get bands of an average group's width. The unused tiles at the end then come
   // last, and cost every block alike.
   const Groups& groups = params.prepare.groups;

@@ -15,7 +15,9 @@ constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel d
 
 // When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
 // early, and the rest cannot use the bandwidth that they leave.
-constexpr int kBytesInFlight = 48 << 10;
+constexpr int kBytesInFlight = 74 << 10;
+// A ring that leaves room for a second block.
+constexpr int kSharedRingBytes = 48 << 10;
 constexpr int kLeastStages = 4;
 
 constexpr int64_t kMostShortRowsN = 1 << 19;
@@ -84,8 +86,8 @@ int PortableTokens(const Device& device, const PortableTile& tile, int k_tiles) 
   return std::min(tile.tokens(), room / FusedTokenBytes(k_tiles));
 }
 
-int MostStages(const Device& device, const WgmmaShared& shared, int resident_bytes = 0) {
-  const int room = device.shared_bytes_per_block - shared.first_stage - resident_bytes;
+int MostStages(const Device& device, const WgmmaShared& shared, int other_bytes = 0) {
+  const int room = device.shared_bytes_per_block - shared.first_stage - other_bytes;
   return std::min(kMaxStages, room / shared.stage_bytes);
 }
 
@@ -239,10 +241,6 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   }
 
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  const Packing packing = PackingOf(problem.shape.format);
-  const WgmmaShared shared(tile, packing, variant.unit);
-  const auto resident_bytes = static_cast<int>(
-      tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0);
   persistent = variant.parts() == 1 && (plain || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
@@ -250,27 +248,44 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
       persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
   blocks = clusters * cluster;
   threads = tile.threads();
-  const int64_t stages_needed =
-      CeilDiv(k_tiles, variant.parts()) * CeilDiv(work, std::max<int64_t>(clusters, 1));
-  const int weight_bytes = shared.x_scales - shared.blocks;
-  const bool rereads = token_tiles > problem.groups;
-  const int enough = tile.tokens > 64 || rereads
-                         ? kMaxStages
-                         : std::max(kLeastStages, 1 + CeilDiv(kBytesInFlight, weight_bytes));
-  stages = static_cast<int>(
-      std::clamp<int64_t>(stages_needed, 2, std::min(enough, MostStages(device, shared, resident_bytes))));
-  // Few partial sums get room of their own, which spares a barrier. Others replace the stages.
+  DivideShared(device, variant, problem, CeilDiv(work, std::max<int64_t>(clusters, 1)),
+               even && blocks <= BlocksAtOnce(device, cluster));
+}
+
+void Schedule::DivideShared(const Device& device, const Variant& variant, const Problem& problem,
+                            int64_t block_tiles, bool alone) {
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  const Packing packing = PackingOf(problem.shape.format);
+  const WgmmaShared shared(tile, packing, variant.unit);
+  const auto resident_bytes = static_cast<int>(
+      tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0);
   const int sum_bytes = persistent
                             ? 0
                             : tile.consumers() * kBlockRows * 4 * 8 *
                                   CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
+  const int weight_bytes = shared.x_scales - shared.blocks;
+  const bool streams = tile.streams() && token_tiles <= problem.groups;
+
+  int most = MostStages(device, shared, resident_bytes);
+  if (streams && !alone) {
+    most = std::min(most, std::max(kLeastStages, 1 + CeilDiv(kSharedRingBytes, weight_bytes)));
+  }
+  // Partial sums with room of their own spare a barrier. Others replace the stages.
+  const int beside_sums = MostStages(device, shared, resident_bytes + sum_bytes);
+  stages = static_cast<int>(
+      std::clamp<int64_t>(CeilDiv(k_tiles, variant.parts()) * block_tiles, 2, most));
+  const bool apart = (tile.tokens <= 32 || (alone && tile.streams())) &&
+                     beside_sums >= std::min(stages, kLeastStages);
+  if (apart) stages = std::min(stages, beside_sums);
+  stages_in_flight =
+      streams && alone ? std::clamp(kBytesInFlight / weight_bytes, 2, stages) : stages;
+
   const int ring_end = shared.first_stage + stages * shared.stage_bytes;
-  const bool apart = tile.tokens <= 32 && ring_end + sum_bytes + resident_bytes <= device.shared_bytes_per_block;
   partial_sums = apart ? ring_end : shared.first_stage;
   resident = std::max(ring_end, partial_sums + sum_bytes);
   shared_bytes = resident + resident_bytes;
   // Where two blocks fit a multiprocessor, some are placed so while other multiprocessors idle.
-  if (even && blocks <= BlocksAtOnce(device, cluster)) {
+  if (alone) {
     shared_bytes = std::max(shared_bytes, device.shared_bytes_per_block / 2 + kStaticSharedBytes);
   }
 }

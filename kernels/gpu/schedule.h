@@ -79,9 +79,16 @@ struct Schedule {
   int threads;
   int shared_bytes;
   int stages = 0;
-  int partial_sums = 0;  // As in MultiplyParams.
-  int resident = 0;      // Likewise.
+  // As in MultiplyParams:
+  int stages_in_flight = 0;
+  int partial_sums = 0;
+  int resident = 0;
   bool persistent = false;
+
+ private:
+  // For a wgmma block that takes `block_tiles` output tiles, and may be `alone` on its multiprocessor.
+  void DivideShared(const Device& device, const Variant& variant, const Problem& problem,
+                    int64_t block_tiles, bool alone);
 };
 
 }  // namespace blockgemm::gpu

@@ -93,6 +93,7 @@ struct WgmmaTile {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
+  BLOCKGEMM_HOST_DEVICE constexpr bool streams() const { return tokens <= 64; }
   // Sharing X with a second block pays only when the tile is wide.
   BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > 128; }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
@@ -136,7 +137,7 @@ constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
 // Swapped, the blocks' codes lie end to end, and 16 bytes for each chunk's scale come last. Fused,
 // a stage has only blocks.
 struct WgmmaShared {
-  static constexpr int kSumsBarrier = 2 * kMaxStages * 8;
+  static constexpr int kSumsBarrier = 3 * kMaxStages * 8;
   static constexpr int kBarrierBytes = kSumsBarrier + 16;
   static constexpr int kSwizzlePeriod = 1024;  // X must start on a multiple of this.
 
