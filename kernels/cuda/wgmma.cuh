@@ -293,7 +293,8 @@ class Consumer {
         *place = loop_.Quad(octet);
         ++own_octets;
       } else {
-        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet), InBlock(SumsBarrier(), owner));
+        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet),
+             InBlock(SumsBarrier(), owner));
       }
       if (++owner == split) {
         owner = 0;
@@ -356,7 +357,8 @@ __global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking
     if (producer == 1 && !Config::kTile.fused) ProduceOperands(params, ring);
   } else {
     if constexpr (Config::kBorrowsRegisters) GrowRegisters<Config::kConsumers == 2 ? 240 : 112>();
-    Consumer<Config, InputCase{kCaseIndex}>(params, wgmma_shared, static_cast<uint32_t>(warp) / 4).Run();
+    Consumer<Config, InputCase{kCaseIndex}>(params, wgmma_shared, static_cast<uint32_t>(warp) / 4)
+        .Run();
   }
 }
 

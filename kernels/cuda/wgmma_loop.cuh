@@ -209,7 +209,8 @@ class MainLoop {
   // other block's producer writes X here too.
   BLOCKGEMM_DEVICE void Release() const {
     Arrive(ring_.empty());
-    if constexpr (Config::kTile.pairs()) ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
+    if constexpr (Config::kTile.pairs())
+      ArriveInClusterIf(tells_partner_, partner_empty_ + ring_.index() * 8);
   }
 
   // Starts the instructions of one chunk.

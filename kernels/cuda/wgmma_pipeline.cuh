@@ -88,7 +88,9 @@ class Ring {
   BLOCKGEMM_DEVICE uint32_t full() const { return SharedAddress(shared_) + index_ * 8; }
   BLOCKGEMM_DEVICE uint32_t empty() const { return full() + kMaxStages * 8; }
 
-  BLOCKGEMM_DEVICE uint32_t operands_full() const { return full() + (kOperandsApart ? 2 * kMaxStages * 8 : 0); }
+  BLOCKGEMM_DEVICE uint32_t operands_full() const {
+    return full() + (kOperandsApart ? 2 * kMaxStages * 8 : 0);
+  }
 
   BLOCKGEMM_DEVICE void WaitForWeights() const { WaitForPhase(full(), lap_); }
   BLOCKGEMM_DEVICE void WaitUntilFull() const {
@@ -187,7 +189,8 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
       ArriveAndExpect(ring.operands_full(), count * (kTileBytes + kScaleBytes));
       if (params.paired) {
         const int half = count * kTileBytes / 2;
-        BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half, ring.operands_full());
+        BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half,
+                       ring.operands_full());
       } else {
         BulkCopy(stage, from, count * kTileBytes, ring.operands_full());
       }

@@ -104,7 +104,8 @@ double QuantizeOctet(const Recipe& recipe) {
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const Schedule& schedule, const Recipe& recipe) {
   const double chunks = schedule.tile_tokens * schedule.k_tiles;
-  return kResidentStart + chunks * (kResidentPerTile + kResidentPerQuantize * QuantizeOctet(recipe)) *
+  return kResidentStart + chunks *
+                              (kResidentPerTile + kResidentPerQuantize * QuantizeOctet(recipe)) *
                               (1 + kResidentFewWarps / tile.consumers());
 }
 
@@ -153,7 +154,8 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
   const double waves = std::ceil(rounds / resident);
-  return {std::min(prepare, kResidentHidden) + steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
+  return {std::min(prepare, kResidentHidden) +
+              steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends, 1 / waves,
           1 - (waves - 1) * resident * usable / tiles};

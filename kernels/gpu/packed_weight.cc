@@ -97,9 +97,9 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Clone(void* stream) 
   auto* const queue = static_cast<cudaStream_t>(stream);
   auto copy = absl::WrapUnique(new PackedWeight(spec(), ordinal_));
   BLOCKGEMM_RETURN_IF_ERROR(copy->Allocate());
-  BLOCKGEMM_RETURN_IF_ERROR(Check(cudaMemcpyAsync(copy->data_, data_, device_bytes(),
-                                                  cudaMemcpyDeviceToDevice, queue),
-                                  "copy a weight"));
+  BLOCKGEMM_RETURN_IF_ERROR(
+      Check(cudaMemcpyAsync(copy->data_, data_, device_bytes(), cudaMemcpyDeviceToDevice, queue),
+            "copy a weight"));
   BLOCKGEMM_RETURN_IF_ERROR(Check(cudaStreamSynchronize(queue), "copy a weight"));
   copy->wide_scales_ = wide_scales_;
   return copy;

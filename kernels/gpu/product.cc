@@ -102,8 +102,11 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
   if (groups.rows != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
-  const int wanted_bytes = variant.fused() ? kPrefetchFusedBytes : params.element == Element::kE2M1 ? kPrefetchFp4Bytes : kPrefetchFp8Bytes;
-  const int64_t idle = wanted_bytes - int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
+  const int wanted_bytes = variant.fused()                    ? kPrefetchFusedBytes
+                           : params.element == Element::kE2M1 ? kPrefetchFp4Bytes
+                                                              : kPrefetchFp8Bytes;
+  const int64_t idle =
+      wanted_bytes - int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
   if (idle <= 0) return {};
   const int bytes =
       static_cast<int>(std::min(idle, block_rows * params.block_row_bytes / kPrefetchFraction));
@@ -160,7 +163,8 @@ Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule
   params.resident = schedule.resident;
   if (variant.fused()) {
     const unsigned warps = kWgmmaTiles[variant.tile].consumers() * kWarpgroup / kLanes;
-    params.prepare.row_warps_log2 = Log2(static_cast<int>(std::bit_floor(warps)) / schedule.tile_tokens);
+    params.prepare.row_warps_log2 =
+        Log2(static_cast<int>(std::bit_floor(warps)) / schedule.tile_tokens);
   }
   // Blocks of one wave ask for the same weights at the same time.
   const bool one_wave = int64_t{params.walk.work} * schedule.cluster <= device.multiprocessors;

@@ -47,11 +47,13 @@ void AddWgmma(Unit unit, std::vector<Variant>& variants) {
   for (int tile = 0; tile < std::ssize(kWgmmaTiles); ++tile) {
     const auto add = [&](int k_split, bool paired) {
       Variant variant{"", Family::kWgmma, unit, tile, k_split, paired};
-      variant.name = absl::StrFormat(
-          "wgmma_%s_m%d_n%d_k%dx%d%s%s", unit == Unit::kBf16 ? "bf16" : "fp8",
-          kWgmmaTiles[tile].tokens, variant.rows(), kWgmmaTiles[tile].depth, k_split,
-          kWgmmaTiles[tile].swapped ? "_swapped" : variant.fused() ? "_fused" : "",
-          paired ? "_paired" : "");
+      variant.name = absl::StrFormat("wgmma_%s_m%d_n%d_k%dx%d%s%s",
+                                     unit == Unit::kBf16 ? "bf16" : "fp8", kWgmmaTiles[tile].tokens,
+                                     variant.rows(), kWgmmaTiles[tile].depth, k_split,
+                                     kWgmmaTiles[tile].swapped ? "_swapped"
+                                     : variant.fused()         ? "_fused"
+                                                               : "",
+                                     paired ? "_paired" : "");
       variants.push_back(variant);
     };
     add(1, false);

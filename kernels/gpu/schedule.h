@@ -86,7 +86,8 @@ struct Schedule {
   bool persistent = false;
 
  private:
-  // For a wgmma block that takes `block_tiles` output tiles, and may be `alone` on its multiprocessor.
+  // For a wgmma block that takes `block_tiles` output tiles, and may be `alone` on its
+  // multiprocessor.
   void DivideShared(const Device& device, const Variant& variant, const Problem& problem,
                     int64_t block_tiles, bool alone);
 };

@@ -40,13 +40,14 @@ absl::Status Fill(const GrowingBuffer& buffer, DenseType type, cudaStream_t stre
     pattern = codes.data();
   }
   int64_t filled = std::min(buffer.bytes(), kPatternValues * SizeOf(type));
-  BLOCKGEMM_RETURN_IF_ERROR(gpu::Check(
-      cudaMemcpyAsync(buffer.data(), pattern, filled, cudaMemcpyHostToDevice, stream), "upload a pattern"));
+  BLOCKGEMM_RETURN_IF_ERROR(
+      gpu::Check(cudaMemcpyAsync(buffer.data(), pattern, filled, cudaMemcpyHostToDevice, stream),
+                 "upload a pattern"));
   for (; filled < buffer.bytes(); filled *= 2) {
-    BLOCKGEMM_RETURN_IF_ERROR(
-        gpu::Check(cudaMemcpyAsync(buffer.data() + filled, buffer.data(),
-                              std::min(filled, buffer.bytes() - filled), cudaMemcpyDeviceToDevice, stream),
-                   "repeat a pattern"));
+    BLOCKGEMM_RETURN_IF_ERROR(gpu::Check(cudaMemcpyAsync(buffer.data() + filled, buffer.data(),
+                                                         std::min(filled, buffer.bytes() - filled),
+                                                         cudaMemcpyDeviceToDevice, stream),
+                                         "repeat a pattern"));
   }
   return gpu::Check(cudaStreamSynchronize(stream), "fill the baselines' operands");
 }
