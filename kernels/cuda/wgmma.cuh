@@ -17,6 +17,8 @@
 // K can be split over a block's warpgroups and over a cluster's blocks, part p taking every
 // parts-th tile. The parts then meet in shared memory and are added in order. Without a split the
 // block is persistent, and the next tile's loads overlap this one's stores.
+//
+// A fused tile needs no prepare launch: wgmma_resident.cuh has its tokens.
 #pragma once
 
 #include <algorithm>

@@ -84,8 +84,10 @@ class MainLoop {
             decoded, [](int) {}, [] {});
       }
     } else {
-      ring_.WaitUntilFull();
+      // The first weights are decoded while X is on its way.
+      ring_.WaitForWeights();
       Fetch(ring_, decoded);
+      ring_.WaitForOperands();
       RunAhead(left, stride, decoded);
     }
   }

@@ -59,7 +59,8 @@ BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visi
 }
 
 // One thread's position in the ring. A stage is full once both producers' bytes have landed, and
-// empty once every consumer, and in a pair each warp of the other block, has let go of it.
+// empty once every consumer, and in a pair each warp of the other block, has let go of it. Tiles
+// that stream count X on a barrier of its own, so that the weights can be waited for alone.
 template <typename Config>
 class Ring {
   static constexpr bool kOperandsApart = Config::kTile.streams() && !Config::kTile.fused;
@@ -93,9 +94,12 @@ class Ring {
   }
 
   BLOCKGEMM_DEVICE void WaitForWeights() const { WaitForPhase(full(), lap_); }
+  BLOCKGEMM_DEVICE void WaitForOperands() const {
+    if constexpr (kOperandsApart) WaitForPhase(operands_full(), lap_);
+  }
   BLOCKGEMM_DEVICE void WaitUntilFull() const {
     WaitForWeights();
-    if constexpr (kOperandsApart) WaitForPhase(operands_full(), lap_);
+    WaitForOperands();
   }
   BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
 
@@ -128,7 +132,8 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
 }
 
 // Weights do not depend on prepare, so the first stages are requested at once. Only a few: copies
-// complete in order, and X would have to wait behind all of them.
+// complete in order, and X would have to wait behind all of them. A tile that streams keeps only a
+// few in flight at any time, and so may go on to fill its ring while X is not ready.
 template <typename Config>
 BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> ring) {
   constexpr WgmmaTile kTile = Config::kTile;

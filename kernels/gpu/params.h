@@ -74,7 +74,7 @@ constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
   return foreign ? InputCase::kGeneral : input_case;
 }
 
-// The first bytes of the first streams of weights, which prepare asks L2 to fetch meanwhile.
+// The first bytes of the first streams of weights, which a call asks L2 to fetch as it starts.
 struct Prefetch {
   const uint8_t* first;
   int stride;
@@ -150,12 +150,12 @@ struct MultiplyParams {
   bool paired;       // Two blocks with adjacent rows load X once for both.
   int k_split;       // Blocks of a cluster that share K.
   int partial_sums;  // Their offset in shared memory: that of the stages, or past them.
+  int resident;      // Likewise, of the tokens that a fused block keeps.
   int stages;
+  int stages_in_flight;
   int early_stages;  // Stages of weights that are requested before X is ready.
   Walk walk;
   const float* sums;  // For FinishSums alone: [m, row_tiles * kPlainRows].
-  int resident;       // Fused: the offset of its tokens in shared memory.
-  int stages_in_flight;
 };
 
 }  // namespace blockgemm::gpu

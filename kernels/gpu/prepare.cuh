@@ -44,8 +44,8 @@ BLOCKGEMM_DEVICE int RowOf(const Team& team) {
   return blockIdx.x * (kPrepareWarps >> team.warps_log2) + team.index();
 }
 
-// Memory would otherwise idle until multiply has started. Streams are dealt to the blocks first, so
-// that all multiprocessors share the work of asking.
+// Memory would otherwise idle until multiply is under way. Streams are dealt to the blocks first,
+// so that all multiprocessors share the work of asking.
 BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
   const int stream = (Warp() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   if (stream < prefetch.streams && Lane() == 0) {

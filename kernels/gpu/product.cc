@@ -15,15 +15,13 @@
 namespace blockgemm::gpu {
 namespace {
 
-// What memory delivers before multiply is under way. Asking for more delays its launch, which costs
-// FP4 weights more: decoding them is hardly faster than memory, so lost time is not made up.
-constexpr int kPrefetchFp4Bytes = 9000 << 10;
-constexpr int kPrefetchFp8Bytes = 14000 << 10;
-// A fused block asks for so much as it starts. More would hold up its X.
-constexpr int kPrefetchFusedBytes = 5000 << 10;
-// A short call would only wait for so much, and a large X leaves memory no time to spare.
+// What memory delivers before multiply is under way. X and its operands would queue behind more.
+constexpr int kPrefetchBytes = 8000 << 10;
+constexpr int kPrefetchFusedBytes = 4000 << 10;
+// A short call gets this and a fraction of its weight, and a large X leaves less time to spare.
+constexpr int kPrefetchShortBytes = 2000 << 10;
 constexpr int kPrefetchFraction = 4;
-constexpr int kPrefetchLessPerValue = 4;
+constexpr int kPrefetchLessPerValue = 2;
 // What one multiprocessor reads while prepare runs.
 constexpr int kEarlyBytes = 64 << 10;
 // How much of X stays in L2 while the weights stream past.
@@ -102,14 +100,11 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
   if (groups.rows != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
-  const int wanted_bytes = variant.fused()                    ? kPrefetchFusedBytes
-                           : params.element == Element::kE2M1 ? kPrefetchFp4Bytes
-                                                              : kPrefetchFp8Bytes;
-  const int64_t idle =
-      wanted_bytes - int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
+  const int64_t idle = (variant.fused() ? kPrefetchFusedBytes : kPrefetchBytes) -
+                       int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
   if (idle <= 0) return {};
-  const int bytes =
-      static_cast<int>(std::min(idle, block_rows * params.block_row_bytes / kPrefetchFraction));
+  const int bytes = static_cast<int>(std::min(
+      idle, kPrefetchShortBytes + block_rows * params.block_row_bytes / kPrefetchFraction));
   const int sharers = CeilDiv(groups.even_rows.value(), groups.tile_tokens.value());
   const int64_t wave_rows = int64_t{device.multiprocessors} * variant.rows() / sharers;
   // Several waves of an expert's short rows pass while L2 still holds what was asked for.

@@ -93,6 +93,7 @@ struct WgmmaTile {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
+  // With so few tokens, reading the weights is the limit.
   BLOCKGEMM_HOST_DEVICE constexpr bool streams() const { return tokens <= 64; }
   // Sharing X with a second block pays only when the tile is wide.
   BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > 128; }
