@@ -109,6 +109,17 @@ TEST(Shapes, MoreTilesThanAGpuHasBlocks) {
   }
 }
 
+// A block's ring of weights then wraps in the middle of a tile, and fused it prepares X again.
+TEST(Shapes, ABlockStreamsSeveralTilesOnAGpu) {
+  if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
+  Random random(8);
+  for (const Format format : {Format::kMxfp4, Format::kFp8Block}) {
+    const Subject subject(RandomWeight(ShapeOf(format, 34000, 1304), Values::kIntegers, random));
+    const CallPlan plan{.m = 2, .values = Values::kIntegers};
+    subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+  }
+}
+
 // Of 16 parts, some are empty at 5 and 17 steps of 128, and all have several at 69.
 TEST(Shapes, SplitsOfKWithEmptyAndLongParts) {
   CheckIntegers({{5, 40, 640}, {1, 300, 2100}, {20, 70, 4736}, {3, 33, 8801}});

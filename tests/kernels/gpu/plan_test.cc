@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "kernels/activation.h"
 #include "kernels/gpu/divisor.h"
@@ -63,12 +64,25 @@ TEST(Plan, EveryShapeHasTheSameTacticsAtEveryMAndEachFitsItsDevice) {
       EXPECT_EQ(tactics.size(), names.size());
       for (const Tactic& tactic : tactics) {
         EXPECT_LE(tactic.workspace_bytes, gpu::MaxWorkspaceBytes(shape, m)) << tactic.name;
-        for (const bool plain : {false, true}) {
-          const gpu::Schedule schedule(device, gpu::Variants()[tactic.id], problem, false, plain);
+        for (const auto [even, plain] : {std::pair(false, false), {false, true}, {m > 0, true}}) {
+          const gpu::Schedule schedule(device, gpu::Variants()[tactic.id], problem, even, plain);
           EXPECT_LE(schedule.shared_bytes, device.shared_bytes_per_block) << tactic.name;
         }
       }
     }
+  }
+}
+
+// A layer of experts prepares its own rows, and must still give a fused tactic's bits.
+TEST(Plan, EveryOrderHasATacticThatIsNotFused) {
+  for (const WeightShape& shape : EveryKind(4096, 512)) {
+    std::set<int> orders;
+    std::set<int> unfused;
+    for (const Tactic& tactic : gpu::Tactics(Hopper(), ProblemFor(shape, 1))) {
+      orders.insert(tactic.order);
+      if (!gpu::Variants()[tactic.id].fused()) unfused.insert(tactic.order);
+    }
+    EXPECT_EQ(unfused, orders);
   }
 }
 
