@@ -9,69 +9,69 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 16.5;
-constexpr double kPrepareLaunch = 1500;
-constexpr double kPreparePerByte = 0.00011;
-constexpr double kMemoryLatency = 819;
-constexpr double kMemoryRate = 3890;
-constexpr double kMmaMemoryRate = 2750;
-constexpr double kL2Rate = 57700;
-constexpr double kL2PerByte = 0.0000176;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 136;
+constexpr double kLaunch = 22.7;
+constexpr double kPrepareLaunch = 1850;
+constexpr double kPreparePerByte = 0.0000666;
+constexpr double kMemoryLatency = 73.1;
+constexpr double kMemoryRate = 3680;
+constexpr double kMmaMemoryRate = 2230;
+constexpr double kL2Rate = 61900;
+constexpr double kL2PerByte = 0.0000191;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 93.4;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.883;
-constexpr double kPromotePerToken = 0.382;
-constexpr double kScalePerToken = 0.948;
-constexpr double kSwappedPerRow = 0.0607;
-constexpr double kFetch = 93.7;
-constexpr double kFold = 9.3;
-constexpr double kWidenFp4 = 55.1;
-constexpr double kWidenFp8 = 100;
-constexpr double kStageLatency = 7.16;
-constexpr double kChunkLatency = 2.53;
-constexpr double kScaleLatency = 30.8;
+constexpr double kTensorPerTokenByte = 0.876;
+constexpr double kPromotePerToken = 0.845;
+constexpr double kScalePerToken = 1.06;
+constexpr double kSwappedPerRow = 0.157;
+constexpr double kFetch = 78.9;
+constexpr double kFold = 28.7;
+constexpr double kWidenFp4 = 90.9;
+constexpr double kWidenFp8 = 118;
+constexpr double kStageLatency = 3.62;
+constexpr double kChunkLatency = 2.45;
+constexpr double kScaleLatency = 34.2;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 1.11;
-constexpr double kOrdinaryExposed = 0.471;
-constexpr double kFoldExposed = 36.9;
+constexpr double kLoneSlowdown = 0.648;
+constexpr double kOrdinaryExposed = 0.357;
+constexpr double kFoldExposed = 37.6;
 
-constexpr double kWgmmaStart = 924;
-constexpr double kStorePerToken = 6.54;
-constexpr double kPartsStart = 869;
-constexpr double kPartsPerToken = 1.09;
-constexpr double kClusterStart = 87.2;
-constexpr double kClusterPerBlock = 175;
-constexpr double kClusterPerToken = 8.68;
-constexpr double kPairStart = 758;
-constexpr double kResidentStart = 900;
-constexpr double kResidentPerTile = 8;
-constexpr double kResidentPerQuantize = 0.01;
-constexpr double kResidentFewWarps = 1;
-constexpr double kResidentHidden = 1500;
+constexpr double kWgmmaStart = 846;
+constexpr double kStorePerToken = 1.91;
+constexpr double kPartsStart = 295;
+constexpr double kPartsPerToken = 1.41;
+constexpr double kClusterStart = 149;
+constexpr double kClusterPerBlock = 165;
+constexpr double kClusterPerToken = 9.58;
+constexpr double kPairStart = 1100;
+constexpr double kResidentStart = 1140;
+constexpr double kResidentPerTile = 31.5;
+constexpr double kResidentPerFp4Tile = 26;
+constexpr double kResidentPerFp8BlockTile = 26.8;
+constexpr double kResidentHidden = 1630;
 
-constexpr double kMmaStart = 2720;
-constexpr double kMmaWiden = 180;
-constexpr double kMmaPerToken = 0.037;
-constexpr double kMmaLatency = 512;
-constexpr double kMmaMultiprocessorRate = 52.7;
-constexpr double kMmaPerPart = 0.413;
-constexpr double kFusedStart = 3.68;
-constexpr double kFusedPerTile = 3.99;
-constexpr double kFusedPerTurn = 58.5;
-constexpr double kFusedFp8Block = 4.88;
+constexpr double kMmaStart = 1750;
+constexpr double kMmaWiden = 214;
+constexpr double kMmaPerToken = 0.242;
+constexpr double kMmaLatency = 589;
+constexpr double kMmaMultiprocessorRate = 47.8;
+constexpr double kMmaPerPart = 0.466;
+constexpr double kFusedStart = 2.89;
+constexpr double kFusedPerTile = 2.37;
+constexpr double kFusedPerTurn = 394;
+constexpr double kFusedFp8Block = 9.41;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1670;
-constexpr double kShortPerStrip = 40.8;
-constexpr double kShortPerOctet = 81.1;
-constexpr double kShortPerPairedOctet = 62.4;
-constexpr double kShortPerFloatOctet = 280;
-constexpr double kShortPerNvfp4Octet = 422;
-constexpr double kShortPerQuad = 62.2;
-constexpr double kShortSharing = 0.668;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 122;
-constexpr double kShortPerWeightByte = 0.000172;
+constexpr double kShortStart = 1840;
+constexpr double kShortPerStrip = 60.3;
+constexpr double kShortPerOctet = 142;
+constexpr double kShortPerPairedOctet = 31.3;
+constexpr double kShortPerFloatOctet = 231;
+constexpr double kShortPerNvfp4Octet = 222;
+constexpr double kShortPerQuad = 28.1;
+constexpr double kShortSharing = 0.771;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 203;
+constexpr double kShortPerWeightByte = 0.000143;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -94,19 +94,13 @@ double TimeOfBlocks(double blocks, double resident, double throughput_time, doub
   return Overlap({blocks * throughput_time, std::ceil(blocks / resident) * latency_time});
 }
 
-double QuantizeOctet(const Recipe& recipe) {
-  if (!recipe.quantizes) return kShortPerOctet;
-  if (recipe.format == Format::kNvfp4) return kShortPerOctet + kShortPerNvfp4Octet;
-  const bool in_pairs = InfoOf(recipe.format).scale_type == ScaleType::kE8M0;
-  return kShortPerOctet + (in_pairs ? kShortPerPairedOctet : kShortPerFloatOctet);
-}
-
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const Schedule& schedule, const Recipe& recipe) {
-  const double chunks = schedule.tile_tokens * schedule.k_tiles;
-  return kResidentStart + chunks *
-                              (kResidentPerTile + kResidentPerQuantize * QuantizeOctet(recipe)) *
-                              (1 + kResidentFewWarps / tile.consumers());
+  const double per_tile =
+      kResidentPerTile +
+      (recipe.quantizes && recipe.element == Element::kE2M1 ? kResidentPerFp4Tile : 0) +
+      (recipe.quantizes && recipe.format == Format::kFp8Block ? kResidentPerFp8BlockTile : 0);
+  return kResidentStart + per_tile * schedule.tile_tokens * schedule.k_tiles / tile.consumers();
 }
 
 Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& schedule,
@@ -187,6 +181,13 @@ Load PortableLoad(const Device& device, const Variant& variant, const Schedule& 
       TimeOfBlocks(rounds, resident, Overlap({compute, bytes / kMmaMultiprocessorRate}), latency) +
           (rounds - 1) * fused + (std::ceil(rounds / resident) - 1) * ends,
       static_cast<double>(schedule.blocks) * bytes, ends + fused};
+}
+
+double QuantizeOctet(const Recipe& recipe) {
+  if (!recipe.quantizes) return kShortPerOctet;
+  if (recipe.format == Format::kNvfp4) return kShortPerOctet + kShortPerNvfp4Octet;
+  const bool in_pairs = InfoOf(recipe.format).scale_type == ScaleType::kE8M0;
+  return kShortPerOctet + (in_pairs ? kShortPerPairedOctet : kShortPerFloatOctet);
 }
 
 // Little overlaps in so short a kernel.

@@ -55,7 +55,7 @@ struct ShortTile {
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return strips * kWarpRows; }
 };
 
-inline constexpr std::array<ShortTile, 9> kShortTiles = {{
+inline constexpr std::array<ShortTile, 7> kShortTiles = {{
     {4, 1, 2},
     {4, 1, 4},
     {4, 1, 6},
@@ -63,8 +63,6 @@ inline constexpr std::array<ShortTile, 9> kShortTiles = {{
     {4, 2, 4},
     {8, 1, 1},
     {8, 1, 2},
-    {8, 2, 4},
-    {8, 1, 4},
 }};
 
 // The operand type of the matrix instruction.
@@ -107,12 +105,12 @@ struct WgmmaTile {
 };
 
 // clang-format off
-inline constexpr std::array<WgmmaTile, 32> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 31> kWgmmaTiles = {{
     {1, 4, 8, 1}, {2, 2, 8, 1}, {3, 1, 8, 1},
     {1, 2, 16, 1}, {1, 4, 16, 1}, {3, 1, 16, 1}, {4, 1, 16, 1},
     {1, 2, 32, 1}, {1, 4, 32, 1}, {2, 2, 32, 1},
     {1, 2, 48, 1}, {3, 1, 48, 1},
-    {1, 2, 64, 1}, {2, 1, 64, 1}, {2, 2, 64, 1}, {3, 1, 64, 1}, {4, 1, 64, 1},
+    {1, 2, 64, 1}, {2, 1, 64, 1}, {3, 1, 64, 1}, {4, 1, 64, 1},
     {1, 2, 96, 1}, {2, 1, 96, 1},
     {1, 2, 128, 1}, {2, 1, 128, 1}, {2, 1, 160, 2}, {2, 1, 192, 2}, {2, 1, 256, 2},
     {1, 1, 128, 1, true}, {2, 1, 128, 1, true}, {4, 1, 128, 2, true},
