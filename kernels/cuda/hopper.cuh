@@ -114,28 +114,24 @@ BLOCKGEMM_DEVICE void WaitForPhase(uint32_t barrier, int parity) {
 
 // Copies. Bulk ones move multiples of 16 bytes and count them on a barrier.
 
-BLOCKGEMM_DEVICE void BulkCopy(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier)
-      : "memory");
-}
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;  // As kEvictFirst, for the default.
 
-BLOCKGEMM_DEVICE void BulkCopyOnce(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+BLOCKGEMM_DEVICE void BulkCopy(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                               uint64_t policy = kEvictNormal) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 
 // To the same place, and the same barrier, in both blocks of a cluster of two.
-BLOCKGEMM_DEVICE void BulkCopyToPair(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+BLOCKGEMM_DEVICE void BulkCopyToPair(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                                     uint64_t policy = kEvictNormal) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+      ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3}), "l"(policy)
       : "memory");
 }
 

@@ -58,7 +58,7 @@ class Consumer {
   BLOCKGEMM_DEVICE void Run() {
     int turn = 0;
     if (params_.k_split > 1 && SumsLieApart()) ArriveAtCluster();
-    ForEachOutputTile(params_, [&](const OutputTile& tile) {
+    ForEachOutputTile<Config>(params_, [&](const OutputTile& tile) {
       // Two buffers, as a fast warp may start the next tile while a slow one still finishes.
       Factors& factors =
           reinterpret_cast<Factors*>(shared_ + WgmmaShared::kBarrierBytes)[warpgroup_ * 2 + turn];

@@ -40,7 +40,9 @@ struct OutputTile {
   TokenTile tokens;
 };
 
-template <typename Visit>
+// A pair shares the wide operand: its blocks take adjacent rows, or, swapped, a tile's two halves
+// of the tokens. The second half may have none.
+template <typename Config, typename Visit>
 BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
   const Walk& walk = params.walk;
   // Not %clusterid, which is assembled as a float32 product and goes wrong past 12 million blocks.
@@ -52,9 +54,15 @@ BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visi
     const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
     const int row_unit = within / width;
     const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
-    const TokenTile tokens = FindTokenTile(params.prepare.groups, token_tile);
-    const int row_tile = params.paired ? row_unit * 2 + PairRank() : row_unit;
-    if (tokens.tokens > 0) visit(OutputTile{row_tile, token_tile, tokens});
+    OutputTile tile{row_unit, token_tile, FindTokenTile(params.prepare.groups, token_tile)};
+    if (tile.tokens.tokens <= 0) continue;
+    if constexpr (Config::kTile.swapped) {
+      tile.tokens.first_row += PairRank() * Config::kTile.tokens;
+      tile.tokens.tokens -= PairRank() * Config::kTile.tokens;
+    } else if (params.paired) {
+      tile.row_tile = row_unit * 2 + PairRank();
+    }
+    visit(tile);
   }
 }
 
@@ -141,10 +149,11 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
   constexpr int kRowGroups = kTile.row_groups;
   constexpr int kChunkGroups = CeilDiv(kRowGroups, kTile.chunks);
   constexpr int kPadding = Config::kFloatScale && !kTile.swapped ? 128 - 16 : 0;
+  const uint64_t policy = params.weights_read_once ? kEvictFirst : kEvictNormal;
   int early_stages = params.early_stages;
   int spare_requests = params.stages_in_flight;
   Ring<Config> oldest = ring;
-  ForEachOutputTile(params, [&](const OutputTile& tile) {
+  ForEachOutputTile<Config>(params, [&](const OutputTile& tile) {
     const int first_block = tile.tokens.matrix * params.row_blocks;
     FillStages(params, ring, [&](int k_tile, int count) {
       if (early_stages-- == 0) WaitForPreviousKernel();
@@ -169,10 +178,10 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
           BulkCopy(stage + kShared.weight_scales + group / kChunkGroups * 16, from + bytes, 16,
                    ring.full());
         }
-        if (params.weights_read_once) {
-          BulkCopyOnce(to, from, bytes, ring.full());
-        } else {
-          BulkCopy(to, from, bytes, ring.full());
+        if (!kTile.swapped || !params.paired) {
+          BulkCopy(to, from, bytes, ring.full(), policy);
+        } else if (group % 2 == PairRank()) {
+          BulkCopyToPair(to, from, bytes, ring.full(), policy);
         }
       }
     });
@@ -184,15 +193,19 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
   constexpr int kTileBytes = Config::kShared.x_tile_bytes;
   constexpr int kScaleBytes = Config::kShared.x_scale_bytes;
   const Operands& operands = params.prepare.operands;
-  ForEachOutputTile(params, [&](const OutputTile& tile) {
+  const bool takes_half = Config::kTile.swapped && params.paired;
+  ForEachOutputTile<Config>(params, [&](const OutputTile& tile) {
     const int64_t first_tile = int64_t{tile.token_tile} * params.prepare.k_tiles;
+    const auto index = [&](int k_tile) {
+      return takes_half ? (first_tile + k_tile) * 2 + PairRank() : first_tile + k_tile;
+    };
     WaitForPreviousKernel();
     FillStages(params, ring, [&](int k_tile, int count) {
       if (!ElectLane()) return;
       const uint32_t stage = SharedAddress(ring.stage());
-      const uint8_t* from = operands.values + (first_tile + k_tile) * kTileBytes;
+      const uint8_t* from = operands.values + index(k_tile) * kTileBytes;
       ArriveAndExpect(ring.operands_full(), count * (kTileBytes + kScaleBytes));
-      if (params.paired) {
+      if (params.paired && !takes_half) {
         const int half = count * kTileBytes / 2;
         BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half,
                        ring.operands_full());
@@ -201,8 +214,8 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
       }
       if constexpr (kScaleBytes > 0) {
         BulkCopy(stage + Config::kShared.x_scales,
-                 operands.block_scales + (first_tile + k_tile) * Config::kTile.tokens,
-                 count * kScaleBytes, ring.operands_full());
+                 operands.block_scales + index(k_tile) * Config::kTile.tokens, count * kScaleBytes,
+                 ring.operands_full());
       }
     });
   });

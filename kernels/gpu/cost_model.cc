@@ -9,69 +9,69 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 22.7;
-constexpr double kPrepareLaunch = 1850;
-constexpr double kPreparePerByte = 0.0000666;
-constexpr double kMemoryLatency = 73.1;
-constexpr double kMemoryRate = 3680;
-constexpr double kMmaMemoryRate = 2230;
-constexpr double kL2Rate = 61900;
+constexpr double kLaunch = 7.3;
+constexpr double kPrepareLaunch = 1540;
+constexpr double kPreparePerTile = 0.849;
+constexpr double kPreparePerByte = 0.000104;
+constexpr double kMemoryLatency = 56.8;
+constexpr double kMemoryRate = 3620;
+constexpr double kMmaMemoryRate = 2170;
+constexpr double kL2Rate = 67200;
 constexpr double kL2PerByte = 0.0000191;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 93.4;
+constexpr double kMultiprocessorRate = 92;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.876;
-constexpr double kPromotePerToken = 0.845;
-constexpr double kScalePerToken = 1.06;
-constexpr double kSwappedPerRow = 0.157;
-constexpr double kFetch = 78.9;
-constexpr double kFold = 28.7;
-constexpr double kWidenFp4 = 90.9;
-constexpr double kWidenFp8 = 118;
-constexpr double kStageLatency = 3.62;
-constexpr double kChunkLatency = 2.45;
-constexpr double kScaleLatency = 34.2;
+constexpr double kTensorPerTokenByte = 0.882;
+constexpr double kPromotePerToken = 0.795;
+constexpr double kScalePerToken = 1.09;
+constexpr double kSwappedPerRow = 0.103;
+constexpr double kFetch = 70.4;
+constexpr double kFold = 26.5;
+constexpr double kWidenFp4 = 98.3;
+constexpr double kWidenFp8 = 126;
+constexpr double kStageLatency = 2.25;
+constexpr double kChunkLatency = 1.79;
+constexpr double kScaleLatency = 4.21;
 // Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.648;
-constexpr double kOrdinaryExposed = 0.357;
-constexpr double kFoldExposed = 37.6;
+constexpr double kLoneSlowdown = 0.924;
+constexpr double kOrdinaryExposed = 0.323;
+constexpr double kFoldExposed = 47;
 
-constexpr double kWgmmaStart = 846;
-constexpr double kStorePerToken = 1.91;
-constexpr double kPartsStart = 295;
-constexpr double kPartsPerToken = 1.41;
-constexpr double kClusterStart = 149;
-constexpr double kClusterPerBlock = 165;
-constexpr double kClusterPerToken = 9.58;
-constexpr double kPairStart = 1100;
-constexpr double kResidentStart = 1140;
-constexpr double kResidentPerTile = 31.5;
-constexpr double kResidentPerFp4Tile = 26;
-constexpr double kResidentPerFp8BlockTile = 26.8;
-constexpr double kResidentHidden = 1630;
+constexpr double kWgmmaStart = 1200;
+constexpr double kStorePerToken = 2.04;
+constexpr double kPartsStart = 207;
+constexpr double kPartsPerToken = 1.64;
+constexpr double kClusterStart = 132;
+constexpr double kClusterPerBlock = 149;
+constexpr double kClusterPerToken = 9.18;
+constexpr double kPairStart = 944;
+constexpr double kResidentStart = 880;
+constexpr double kResidentPerTile = 37.4;
+constexpr double kResidentPerFp4Tile = 51;
+constexpr double kResidentPerFp8BlockTile = 69;
 
-constexpr double kMmaStart = 1750;
-constexpr double kMmaWiden = 214;
-constexpr double kMmaPerToken = 0.242;
-constexpr double kMmaLatency = 589;
-constexpr double kMmaMultiprocessorRate = 47.8;
-constexpr double kMmaPerPart = 0.466;
-constexpr double kFusedStart = 2.89;
-constexpr double kFusedPerTile = 2.37;
-constexpr double kFusedPerTurn = 394;
-constexpr double kFusedFp8Block = 9.41;
+constexpr double kMmaStart = 1830;
+constexpr double kMmaWiden = 213;
+constexpr double kMmaPerToken = 0.383;
+constexpr double kMmaLatency = 603;
+constexpr double kMmaMultiprocessorRate = 44.4;
+constexpr double kMmaPerPart = 0.423;
+constexpr double kFusedStart = 1.61;
+constexpr double kFusedPerTile = 1.98;
+constexpr double kFusedPerTurn = 280;
+constexpr double kFusedFp8Block = 11.7;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1840;
-constexpr double kShortPerStrip = 60.3;
-constexpr double kShortPerOctet = 142;
-constexpr double kShortPerPairedOctet = 31.3;
-constexpr double kShortPerFloatOctet = 231;
+constexpr double kShortStart = 1750;
+constexpr double kShortPerStrip = 77.4;
+constexpr double kShortPerOctet = 179;
+constexpr double kShortPerPairedOctet = 33.8;
+constexpr double kShortPerFloatOctet = 235;
 constexpr double kShortPerNvfp4Octet = 222;
-constexpr double kShortPerQuad = 28.1;
-constexpr double kShortSharing = 0.771;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 203;
-constexpr double kShortPerWeightByte = 0.000143;
+constexpr double kShortPerQuad = 9.65;
+constexpr double kShortSharing = 0.721;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 211;
+constexpr double kShortPerWeightByte = 0.000172;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -129,12 +129,11 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   if (variant.paired) ends += kPairStart;
   const double prepare = tile.fused ? ResidentTime(tile, schedule, problem.recipe) : 0;
   const double between_tiles = (schedule.persistent ? ends - kWgmmaStart : ends) + prepare;
-  // Meanwhile the ring fills, and memory idles only once it is full.
-  if (tile.fused) ends += Overlap({prepare, kResidentHidden}) - kResidentHidden;
 
   const double usable = BlocksAtOnce(device, schedule.cluster);
-  const int row_tiles = variant.paired ? CeilDiv(schedule.row_tiles, 2) * 2 : schedule.row_tiles;
-  const double tiles = static_cast<double>(schedule.token_tiles) * row_tiles * variant.k_split;
+  const int row_units = CeilDiv(schedule.row_tiles, variant.pairs_rows() ? 2 : 1);
+  const double tiles = static_cast<double>(schedule.token_tiles) * row_units * schedule.cluster;
+  const double multicast_bytes = variant.paired ? (tile.swapped ? weight_bytes : x_bytes) : 0;
   const double rounds = std::ceil(tiles / usable);
   const bool two_fit = !schedule.persistent && tile.consumers() * tile.tokens <= 64 &&
                        tile.consumers() < 4 &&
@@ -148,10 +147,9 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
   const double waves = std::ceil(rounds / resident);
-  return {std::min(prepare, kResidentHidden) +
-              steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
+  return {prepare + steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
-          tiles * steps * (weight_bytes + x_bytes / (variant.paired ? 2 : 1)), ends, 1 / waves,
+          tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2), ends, 1 / waves,
           1 - (waves - 1) * resident * usable / tiles};
 }
 
@@ -224,7 +222,9 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
   const double x_bytes =
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
-  const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
+  const double prepare = variant.fused() ? 0
+                                         : kPrepareLaunch + kPreparePerTile * schedule.k_tiles +
+                                               kPreparePerByte * x_bytes;
   const double transfer = Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate});
   const double last = Overlap({transfer * load.last_bytes, load.busiest * load.last_time});
   const double earlier =

@@ -147,7 +147,7 @@ struct MultiplyParams {
   // For wgmma alone:
   bool weights_read_once;
   bool persistent;   // A block takes many tiles, and finishes each from its registers.
-  bool paired;       // Two blocks with adjacent rows load X once for both.
+  bool paired;       // Two blocks load their wide operand once for both.
   int k_split;       // Blocks of a cluster that share K.
   int partial_sums;  // Their offset in shared memory: that of the stages, or past them.
   int resident;      // Likewise, of the tokens that a fused block keeps.

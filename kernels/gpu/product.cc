@@ -129,7 +129,7 @@ Walk WalkOf(const Variant& variant, const Schedule& schedule, int64_t widest_ban
       int64_t{schedule.tile_tokens} * schedule.k_tiles * kTileK * SizeOf(variant.unit);
   const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / tile_bytes, 1, widest_band);
   const int64_t last_band = (schedule.token_tiles - 1) / band_tiles;
-  const int row_units = CeilDiv(schedule.row_tiles, variant.paired ? 2 : 1);
+  const int row_units = CeilDiv(schedule.row_tiles, variant.pairs_rows() ? 2 : 1);
   return {.work = static_cast<int>(row_units * schedule.token_tiles),
           .clusters = static_cast<int>(schedule.blocks / schedule.cluster),
           .cluster_blocks = Divisor(schedule.cluster),

@@ -15,7 +15,7 @@ constexpr int kStaticSharedBytes = 1024;  // Room for what the portable kernel d
 
 // When memory is the limit, deeper queues only share it less fairly: some multiprocessors end
 // early, and the rest cannot use the bandwidth that they leave.
-constexpr int kBytesInFlight = 74 << 10;
+constexpr int kBytesInFlight = 8100 << 10;  // Of all blocks together.
 // A ring that leaves room for a second block.
 constexpr int kSharedRingBytes = 48 << 10;
 constexpr int kLeastStages = 4;
@@ -215,7 +215,8 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
     tile_tokens =
         static_cast<int>(std::min(std::bit_floor(most), std::bit_ceil<uint64_t>(group_rows)));
   } else if (variant.family == Family::kWgmma) {
-    tile_tokens = kWgmmaTiles[variant.tile].tokens;
+    tile_tokens =
+        kWgmmaTiles[variant.tile].tokens * (variant.paired && !variant.pairs_rows() ? 2 : 1);
   } else {
     tile_tokens = kPortableTiles[variant.tile].tokens();
   }
@@ -245,7 +246,7 @@ Schedule::Schedule(const Device& device, const Variant& variant, const Problem& 
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   persistent = variant.parts() == 1 && (plain || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
-  const int64_t work = token_tiles * (variant.paired ? CeilDiv(row_tiles, 2) : row_tiles);
+  const int64_t work = token_tiles * (variant.pairs_rows() ? CeilDiv(row_tiles, 2) : row_tiles);
   const int64_t clusters =
       persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
   blocks = clusters * cluster;
@@ -280,7 +281,9 @@ void Schedule::DivideShared(const Device& device, const Variant& variant, const 
                      beside_sums >= std::min(stages, kLeastStages);
   if (apart) stages = std::min(stages, beside_sums);
   stages_in_flight =
-      streams && alone ? std::clamp(kBytesInFlight / weight_bytes, 2, stages) : stages;
+      streams && alone
+          ? std::clamp(kBytesInFlight / weight_bytes / std::max<int>(blocks, 1), 2, stages)
+          : stages;
 
   const int ring_end = shared.first_stage + stages * shared.stage_bytes;
   partial_sums = apart ? ring_end : shared.first_stage;

@@ -33,6 +33,9 @@ struct Variant {
   // Interleaved runs of K that are summed apart and then added.
   int parts() const { return k_split * (family == Family::kWgmma ? kWgmmaTiles[tile].depth : 1); }
   int rows() const;
+  // The blocks of a pair take adjacent rows, unless the tile is swapped: then they share out
+  // tokens.
+  bool pairs_rows() const { return paired && !kWgmmaTiles[tile].swapped; }
   OperandForm form() const;
 };
 

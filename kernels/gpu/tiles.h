@@ -93,8 +93,8 @@ struct WgmmaTile {
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
   // With so few tokens, reading the weights is the limit.
   BLOCKGEMM_HOST_DEVICE constexpr bool streams() const { return tokens <= 64; }
-  // Sharing X with a second block pays only when the tile is wide.
-  BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > 128; }
+  // Sharing the wide operand with a second block pays only when it is very wide.
+  BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > (swapped ? 64 : 128); }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.
   BLOCKGEMM_HOST_DEVICE constexpr bool borrows_registers() const {
     return width() >= (consumers() == 4 ? 64 : 128);
