@@ -171,21 +171,6 @@ BLOCKGEMM_DEVICE uint4 LoadMatrices(uint32_t row) {
   return words;
 }
 
-// Pairs of bf16.
-
-BLOCKGEMM_DEVICE uint32_t FmaBf16x2(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
-
-// To within a positive `limit` of zero.
-BLOCKGEMM_DEVICE uint32_t ClampBf16x2(uint32_t pair, uint32_t limit) {
-  uint32_t clamped;
-  asm("min.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(clamped) : "r"(pair), "r"(limit));
-  return clamped;
-}
-
 // wgmma.
 
 // The low half of a descriptor; it counts 16 bytes. Without a high half, eight rows have 16 bytes

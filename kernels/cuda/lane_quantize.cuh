@@ -1,10 +1,10 @@
 // Prepare within one lane: four chunks of bf16 become the lane's bf16 operands, bit for bit those
-// of prepare.cuh. Where scales are powers of two, it works on pairs and needs half the
-// instructions.
+// of prepare.cuh.
 #pragma once
 
 #include "kernels/cuda/hopper.cuh"
 #include "kernels/gpu/decoders.cuh"
+#include "kernels/gpu/pairs.cuh"
 #include "kernels/gpu/prepare.cuh"
 
 namespace blockgemm::gpu {
@@ -30,27 +30,10 @@ BLOCKGEMM_DEVICE LaneMaxima MaximaOf(const uint4 (&chunks)[4]) {
   return maxima;
 }
 
-// The upper half of `value`, twice.
-BLOCKGEMM_DEVICE uint32_t Bf16x2Of(float value) { return Permute(BitsOf(value), 0, 0x3232); }
-
-// As RoundToGrid, with the magic constant's last place that of a bf16.
-BLOCKGEMM_DEVICE uint32_t RoundPairToGrid(uint32_t pair, const ElementInfo& grid) {
-  const float magic = 1.5F * PowerOfTwo(7 - grid.mantissa_bits);
-  const uint32_t clamped = ClampBf16x2(pair, InBothHalves(EncodeBf16(grid.max)));
-  const uint32_t binade =
-      __vmaxu2(clamped & InBothHalves(0x7F80), PowerOfTwoBf16x2(grid.min_exponent));
-  return FmaBf16x2(binade, InBothHalves(EncodeBf16(-magic)),
-                   FmaBf16x2(binade, InBothHalves(EncodeBf16(magic)), clamped));
-}
-
 BLOCKGEMM_DEVICE uint4 QuantizePairs(const Recipe& recipe, const BlockScale& block, float gain,
                                      const uint4& chunk) {
   const auto convert = [&](uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t pair = Permute(low, high, selector);
-    if (recipe.quantizes) {
-      pair = RoundPairToGrid(MultiplyBf16x2(pair, Bf16x2Of(block.encode)), InfoOf(recipe.element));
-    }
-    return MultiplyBf16x2(pair, Bf16x2Of(gain * block.decode));
+    return QuantizePair(recipe, block, gain, Permute(low, high, selector));
   };
   return {convert(chunk.x, chunk.z, 0x5410), convert(chunk.x, chunk.z, 0x7632),
           convert(chunk.y, chunk.w, 0x5410), convert(chunk.y, chunk.w, 0x7632)};

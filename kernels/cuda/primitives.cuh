@@ -66,6 +66,15 @@ BLOCKGEMM_DEVICE uint32_t MultiplyBf16x2(uint32_t a, uint32_t b) {
   return product;
 }
 
+// Whether FmaBf16x2 is one instruction.
+inline constexpr bool kComputesPairs = true;
+
+BLOCKGEMM_DEVICE uint32_t FmaBf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 BLOCKGEMM_DEVICE uint32_t PackBf16x2(float low, float high) {
   uint32_t packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
@@ -76,6 +85,13 @@ BLOCKGEMM_DEVICE uint32_t PackF16x2(float low, float high) {
   uint32_t packed;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
+}
+
+// Rounded correctly from 2^-126 to 2^125, which spares a division its branch.
+BLOCKGEMM_DEVICE float Reciprocal(float value) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+  return fmaf(guess, fmaf(-guess, value, 1.0F), guess);
 }
 
 BLOCKGEMM_DEVICE float WidenF16(uint16_t bits) {
@@ -121,14 +137,22 @@ BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, const float2& value
                : "l"(address), "f"(value.x), "f"(value.y), "r"(int{condition}));
 }
 
-// first + rows * row_bytes. Only this spelling is assembled as one instruction; others take 3 to 5.
-BLOCKGEMM_DEVICE void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
+// first + rows * row_bytes, in global memory. Only this spelling is assembled as one instruction;
+// others take 3 to 5.
+template <typename T>
+BLOCKGEMM_DEVICE T* Advance(T* first, uint32_t rows, uint32_t row_bytes) {
   uint32_t low = reinterpret_cast<uint64_t>(first);
   uint32_t high = reinterpret_cast<uint64_t>(first) >> 32;
   asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.u32 %1, %2, %3, %1;"
       : "+r"(low), "+r"(high)
       : "r"(row_bytes), "r"(rows));
-  return reinterpret_cast<void*>(uint64_t{high} << 32 | low);
+  return static_cast<T*>(__cvta_global_to_generic(uint64_t{high} << 32 | low));
+}
+
+// Stays in a register, where the compiler would save one by working it out again at every use.
+BLOCKGEMM_DEVICE int Kept(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // The cache policy for bytes that are not needed again, as createpolicy encodes it. L2 then keeps

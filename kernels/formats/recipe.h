@@ -21,6 +21,13 @@ struct BlockScale {
   bool divides = false;
 };
 
+// As IEEE division wherever the quotient is normal, given the rounded `reciprocal`, but without the
+// branches that a GPU needs for the rest: a fused multiply-add finds the first guess's residual.
+BLOCKGEMM_HOST_DEVICE float Quotient(float value, float divisor, float reciprocal) {
+  const float guess = value * reciprocal;
+  return fmaf(fmaf(-guess, divisor, value), reciprocal, guess);
+}
+
 BLOCKGEMM_HOST_DEVICE GlobalScale GivenScale(float value, ScaleKind kind) {
   if (kind == ScaleKind::kDivisor) return {value, 1.0F / value};
   return {1.0F / value, value};
@@ -73,7 +80,7 @@ BLOCKGEMM_HOST_DEVICE BlockScale ScaleOfBlock(const Recipe& recipe, const Global
     return {scale == 0.0F ? 0.0F : 1.0F / (scale * (1.0F / global.encode)), scale};
   }
   if (recipe.format == Format::kFp8Block) {
-    float scale = fmaxf(largest, 1e-4F) / 448.0F;
+    float scale = Quotient(fmaxf(largest, 1e-4F), 448.0F, 1.0F / 448.0F);
     if (recipe.power_of_two) scale = FloatFromBits(CeilExponentField(scale) << 23);
     return {scale, scale, true};
   }

@@ -83,9 +83,10 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
     if (params.measures) {
       JoinCallScale(prepare, team, largest);
     } else if (exists) {
-      preparer.Write(largest, route.group.matrix,
-                     WriterFor<kForm>(prepare, route.group, route.row, team.rank()),
-                     prepare.operands.multipliers + route.row);
+      preparer.Write(
+          largest, route.group.matrix,
+          WriterFor<kForm, InputCase{kCaseIndex}>(prepare, route.group, route.row, team.rank()),
+          prepare.operands.multipliers + route.row);
     }
   });
 }

@@ -149,8 +149,10 @@ __global__ void __launch_bounds__(kFfnThreads, SortingBlocks(kForm, InputCase{kC
       Group group;
       census.FindGroups(id, group, route.group);
       route.row = group.first_row + places[own];
-      preparer.Write(largest, id, WriterFor<kForm>(prepare, group, route.row, team.rank()),
-                     prepare.operands.multipliers + route.row);
+      preparer.Write(
+          largest, id,
+          WriterFor<kForm, InputCase{kCaseIndex}>(prepare, group, route.row, team.rank()),
+          prepare.operands.multipliers + route.row);
     }
     if (team.rank() == 0) params.routes[first + own] = route;
   };

@@ -54,19 +54,22 @@ class RowWriter {
   bool writes_scales_;
 };
 
-template <Unit kUnit>
+// kMayScale is false for X that never meets float32 block scales.
+template <Unit kUnit, bool kMayScale>
 class TileWriter {
  public:
   static constexpr bool kRoundsToE4M3 = kUnit == Unit::kE4M3;
 
   BLOCKGEMM_DEVICE TileWriter(const Operands& operands, int k_tiles, int tile_tokens, int tile,
                               int token, int chunk)
-      : tile_tokens_(tile_tokens),
-        first_word_(((chunk & 3) ^ (token & 7)) * 4 + (chunk >> 2 & 3)),
-        writes_scales_(operands.block_scales != nullptr && (chunk & 15) == 0) {
+      : line_bytes_(Kept(tile_tokens * kLineWords * 4)),
+        writes_scales_(Kept(operands.block_scales != nullptr && (chunk & 15) == 0) != 0) {
     const int64_t first = (int64_t{tile} * k_tiles + (chunk >> 4)) * tile_tokens;
-    values_ =
+    uint32_t* const line =
         reinterpret_cast<uint32_t*>(operands.values) + (first * SizeOf(kUnit) + token) * kLineWords;
+    const uint32_t word = ((chunk & 3) ^ (token & 7)) * 4 + (chunk >> 2 & 3);
+    words_[0] = line + word;
+    words_[1] = line + (word ^ 16);
     scales_ = operands.block_scales + first + token;
   }
 
@@ -74,19 +77,18 @@ class TileWriter {
                               float scale) const {
 #pragma unroll
     for (int i = 0; i < 2 * SizeOf(kUnit); ++i) {
-      const uint32_t line = (tiles_on * SizeOf(kUnit) + i / 2) * tile_tokens_;
-      values_[line * kLineWords + (first_word_ ^ i % 2 * 16)] = OperandWord<kUnit>(values, i);
+      *Advance(words_[i % 2], tiles_on * SizeOf(kUnit) + i / 2, line_bytes_) =
+          OperandWord<kUnit>(values, i);
     }
-    if (writes_scales_) scales_[tiles_on * tile_tokens_] = scale;
+    if (kMayScale && writes_scales_) *Advance(scales_, tiles_on, line_bytes_ / kLineWords) = scale;
   }
 
  private:
   static constexpr int kLineWords = 32;
 
-  uint32_t tile_tokens_;
-  uint32_t first_word_;
+  uint32_t line_bytes_;  // Of all the tile's tokens.
   bool writes_scales_;
-  uint32_t* values_;
+  uint32_t* words_[2];
   float* scales_;
 };
 

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads, kForm == OperandForm::kCodes ? 3 : 4
   WithPreparer<InputCase{kCaseIndex}>(params, row, row < params.m, [&](auto preparer) {
     PrefetchWeights(params.prefetch);
     const Group group = FindGroup<false>(params.groups, row);
-    const auto writer = WriterFor<kForm>(params, group, row, team.rank());
+    const auto writer = WriterFor<kForm, InputCase{kCaseIndex}>(params, group, row, team.rank());
     const uint32_t largest = preparer.Largest(shared);
     preparer.Write(largest, group.matrix, writer, params.operands.multipliers + row, blockIdx.y,
                    params.slices);

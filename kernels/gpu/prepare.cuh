@@ -9,6 +9,7 @@
 #include "kernels/gpu/codes.cuh"
 #include "kernels/gpu/compiled.h"
 #include "kernels/gpu/operands.cuh"
+#include "kernels/gpu/pairs.cuh"
 #include "kernels/gpu/params.h"
 #include "kernels/gpu/primitives.cuh"
 #include "kernels/gpu/readers.cuh"
@@ -68,18 +69,6 @@ BLOCKGEMM_DEVICE int RowShift(const Recipe& recipe, uint32_t largest_bits) {
   return min(8 - exponent, 126);
 }
 
-// As IEEE division wherever the quotient is large enough to get a code other than zero, but with
-// one reciprocal for all eight and no branches: a fused multiply-add finds the first guess's
-// residual.
-BLOCKGEMM_DEVICE void Divide(float (&values)[kChunkK], float divisor) {
-  const float reciprocal = 1.0F / divisor;
-#pragma unroll
-  for (float& value : values) {
-    const float guess = value * reciprocal;
-    value = fmaf(fmaf(-guess, divisor, value), reciprocal, guess);
-  }
-}
-
 // `largest` is the row's. X that arrives as codes has only the scale that it was given.
 BLOCKGEMM_DEVICE GlobalScale RowScale(const PrepareParams& params, const Recipe& recipe, int matrix,
                                       float largest, bool has_codes) {
@@ -109,6 +98,17 @@ BLOCKGEMM_DEVICE float LargestOfBlock(const Recipe& recipe, float largest) {
   return largest;
 }
 
+// The same for two chunks, with a bf16 for each.
+BLOCKGEMM_DEVICE uint32_t LargestOfBlocks(const Recipe& recipe, uint32_t both) {
+  const int block_k = InfoOf(recipe.format).block_k;
+#pragma unroll
+  for (int lanes = 1; lanes < kTileChunks; lanes *= 2) {
+    if (lanes * kChunkK >= block_k) break;
+    both = LargerMagnitudes<true>(both, BitsOf(FromLaneXor(FloatFromBits(both), lanes)));
+  }
+  return both;
+}
+
 // Replaces the values by code * block scale * gain.
 template <bool kWriterRounds>
 BLOCKGEMM_DEVICE void ApplyScale(const Recipe& recipe, const BlockScale& block, float gain,
@@ -121,7 +121,9 @@ BLOCKGEMM_DEVICE void ApplyScale(const Recipe& recipe, const BlockScale& block, 
     gain = FloatFromBits(BitsOf(gain * block.decode) & 0xFFFF0000);
   }
   if (block.divides) {
-    Divide(chunk.values, block.encode);
+    const float reciprocal = Reciprocal(block.encode);
+#pragma unroll
+    for (float& value : chunk.values) value = Quotient(value, block.encode, reciprocal);
   } else {
 #pragma unroll
     for (float& value : chunk.values) value *= block.encode;
@@ -142,7 +144,8 @@ class RowPreparer {
       : params_(params),
         team_{params.row_warps_log2},
         reader_(params, row, team_.rank(), exists),
-        chunks_(exists ? params.k_tiles * kTileChunks : 0) {
+        turn_(Kept(team_.size())),
+        chunks_(Kept(exists ? params.k_tiles * kTileChunks : 0)) {
     Load(0, held_);
   }
 
@@ -175,32 +178,36 @@ class RowPreparer {
       *multiplier = value;
     }
 
-    const int left = chunks_ - team_.rank();
+    const auto convert = [&](const Held& held, float block_largest) {
+      return Convert<Writer>(recipe, global, PowerOfTwo(shift), held, block_largest);
+    };
+    const int left = Kept(chunks_ - team_.rank());
+    const auto store = [&](int offset, const Chunk& chunk) {
+      if (offset < left) writer.Write(offset / uint32_t{kTileChunks}, chunk.values, chunk.scale);
+    };
+    if constexpr (kIsUsual && Reader::kHeld % 2 == 0 && !std::is_same_v<Writer, CodeWriter>) {
+      if (slices == 1 && chunks_ > turn_) return WriteInTwos(recipe, convert, store);
+    }
 #pragma unroll 1
-    for (int first = 0;;) {
-#pragma unroll
-      for (int i = 0; i < Reader::kHeld; ++i) {
-        const int offset = first + i * team_.size();
-        if (offset >= chunks_) return;
-        if ((offset >> (team_.warps_log2 + 5) & (slices - 1)) != slice) continue;
-        const Chunk chunk = Convert<Writer>(recipe, global, PowerOfTwo(shift), held_[i]);
-        if (offset < left) writer.Write(offset / uint32_t{kTileChunks}, chunk.values, chunk.scale);
-      }
-      first += batch();
-      if (first >= chunks_) return;
-      Load(first, held_);
+    for (int turn = slice; turn * turn_ < chunks_; turn += slices) {
+      const Held held = Turn(turn);
+      const float own = FloatFromBits(reader_.Largest(held));
+      const bool quantizes = recipe.quantizes && !has_codes();
+      store(turn * turn_, convert(held, quantizes ? LargestOfBlock(recipe, own) : 0.0F));
     }
   }
 
  private:
-  using Batch = typename Reader::Held[Reader::kHeld];
+  using Held = typename Reader::Held;
+  using Batch = Held[Reader::kHeld];
+  static constexpr bool kIsUsual = kCase != InputCase::kGeneral;
 
-  BLOCKGEMM_DEVICE int batch() const { return Reader::kHeld * team_.size(); }
+  BLOCKGEMM_DEVICE int batch() const { return Reader::kHeld * turn_; }
   BLOCKGEMM_DEVICE bool has_codes() const { return Reader::kReadsCodes && params_.quantized; }
 
   BLOCKGEMM_DEVICE void Load(int first, Batch& batch) const {
 #pragma unroll
-    for (int i = 0; i < Reader::kHeld; ++i) batch[i] = reader_.Load(first + i * team_.size());
+    for (int i = 0; i < Reader::kHeld; ++i) batch[i] = reader_.Load(first + i * turn_);
   }
 
   BLOCKGEMM_DEVICE uint32_t LargestOf(const Batch& batch) const {
@@ -210,13 +217,54 @@ class RowPreparer {
     return largest;
   }
 
+  // By selection, since indexing would put the batch in memory.
+  BLOCKGEMM_DEVICE Held Turn(int turn) const {
+    if (turn >= Reader::kHeld) return reader_.Load(turn * turn_);
+    Held held = held_[0];
+#pragma unroll
+    for (int i = 1; i < Reader::kHeld; ++i) {
+      if (turn == i) held = held_[i];
+    }
+    return held;
+  }
+
+  // Two turns share their shuffles, and fill each other's waits.
+  template <typename ConvertChunk, typename Store>
+  BLOCKGEMM_DEVICE void WriteInTwos(const Recipe& recipe, ConvertChunk convert, Store store) {
+#pragma unroll 1
+    for (int first = 0;;) {
+#pragma unroll
+      for (int i = 0; i < Reader::kHeld; i += 2) {
+        const int offset = first + i * turn_;
+        if (offset >= chunks_) return;
+        uint32_t both = 0;
+        if (recipe.quantizes)
+          both = LargestOfBlocks(recipe, Reader::LargestOfBoth(held_[i], held_[i + 1]));
+        const Chunk low = convert(held_[i], FloatFromBits(both << 16 & 0x7FFF0000));
+        const Chunk high = convert(held_[i + 1], FloatFromBits(both & 0x7FFF0000));
+        store(offset, low);
+        store(offset + turn_, high);
+      }
+      first += batch();
+      if (first >= chunks_) return;
+      Load(first, held_);
+    }
+  }
+
+  // `largest` is that of the chunk's block, if X is to be quantized.
   template <typename Writer>
   BLOCKGEMM_DEVICE Chunk Convert(const Recipe& recipe, const GlobalScale& global, float gain,
-                                 const typename Reader::Held& held) const {
+                                 const Held& held, float largest) const {
     constexpr bool kWritesCodes = std::is_same_v<Writer, CodeWriter>;
+    if constexpr (kIsUsual && kComputesPairs && !kWritesCodes) {
+      if (recipe.quantizes && InfoOf(recipe.format).scale_type == ScaleType::kE8M0) {
+        const BlockScale block = ScaleOfBlock(recipe, global, largest);
+        const auto pair = [&](uint32_t word) { return QuantizePair(recipe, block, gain, word); };
+        return reader_.Unpack({pair(held.x), pair(held.y), pair(held.z), pair(held.w)});
+      }
+    }
     Chunk chunk = reader_.Unpack(held);
     if (recipe.quantizes && !has_codes()) {
-      const float largest = LargestOfBlock(recipe, FloatFromBits(reader_.Largest(held)));
       const BlockScale block = ScaleOfBlock(recipe, global, largest);
       if constexpr (kWritesCodes) {
         ApplyScale<true>(recipe, {block.encode, 1.0F, block.divides}, 1.0F, chunk);
@@ -240,6 +288,7 @@ class RowPreparer {
   const PrepareParams& params_;
   Team team_;
   Reader reader_;
+  int turn_;    // The chunks of one turn.
   int chunks_;  // With the zeros that fill the last tile of K.
   Batch held_;
 };
@@ -256,7 +305,7 @@ BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool ex
   }
 }
 
-template <OperandForm kForm>
+template <OperandForm kForm, InputCase kCase>
 BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group, int row,
                                 int rank) {
   if constexpr (kForm == OperandForm::kBf16Rows) {
@@ -266,11 +315,12 @@ BLOCKGEMM_DEVICE auto WriterFor(const PrepareParams& params, const Group& group,
   } else {
     const Divisor& tokens = params.groups.tile_tokens;
     const int tile = (row - group.first_row) / tokens;
-    return TileWriter < kForm == OperandForm::kBf16Tiles
-               ? Unit::kBf16
-               : Unit::kE4M3 > (params.operands, params.k_tiles, tokens.value(),
-                                group.first_tile + tile,
-                                row - group.first_row - tile * tokens.value(), rank);
+    constexpr Unit kUnit = kForm == OperandForm::kBf16Tiles ? Unit::kBf16 : Unit::kE4M3;
+    constexpr bool kMayScale =
+        kCase >= InputCase::kUnquantized || kCase == static_cast<InputCase>(Format::kFp8Block);
+    return TileWriter<kUnit, kMayScale>(params.operands, params.k_tiles, tokens.value(),
+                                        group.first_tile + tile,
+                                        row - group.first_row - tile * tokens.value(), rank);
   }
 }
 

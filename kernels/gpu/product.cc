@@ -17,11 +17,11 @@ namespace {
 
 // What memory delivers before multiply is under way. X and its operands would queue behind more.
 constexpr int kPrefetchBytes = 8000 << 10;
-constexpr int kPrefetchFusedBytes = 4000 << 10;
+constexpr int kPrefetchSoonerBytes = 4000 << 10;  // When it is fused, or follows a sort.
 // A short call gets this and a fraction of its weight, and a large X leaves less time to spare.
 constexpr int kPrefetchShortBytes = 2000 << 10;
 constexpr int kPrefetchFraction = 4;
-constexpr int kPrefetchLessPerValue = 2;
+constexpr int kPrefetchLessPerValue = 4;
 // What one multiprocessor reads while prepare runs.
 constexpr int kEarlyBytes = 64 << 10;
 // How much of X stays in L2 while the weights stream past.
@@ -100,7 +100,7 @@ Prefetch FirstWeights(const Device& device, const Variant& variant, const Multip
   if (groups.rows != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
-  const int64_t idle = (variant.fused() ? kPrefetchFusedBytes : kPrefetchBytes) -
+  const int64_t idle = (variant.fused() || listed ? kPrefetchSoonerBytes : kPrefetchBytes) -
                        int64_t{params.prepare.m} * params.prepare.k * kPrefetchLessPerValue;
   if (idle <= 0) return {};
   const int bytes = static_cast<int>(std::min(

@@ -41,25 +41,37 @@ class VectorReader {
   static constexpr bool kReadsCodes = false;
 
   BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, int row, int chunk, bool exists)
-      : left_(exists ? (params.k >> 3) - chunk : 0),
+      : left_(Kept(exists ? (params.k >> 3) - chunk : 0)),
         vectors_(reinterpret_cast<const uint4*>(params.x) + int64_t{row} * (params.k >> 3) + chunk),
         is_bf16_(kOnlyBf16 || params.type == DType::kBf16) {}
 
   BLOCKGEMM_DEVICE Held Load(int offset) const {
-    return offset < left_ ? vectors_[static_cast<uint32_t>(offset)] : uint4{};
+    return offset < left_ ? *Advance(vectors_, offset, 16) : uint4{};
   }
 
   // As MagnitudeBits.
   BLOCKGEMM_DEVICE uint32_t Largest(const Held& held) const {
-    const auto larger = LargerMagnitudes<kOnlyBf16>;
-    const uint32_t pair = larger(larger(held.x, held.y), larger(held.z, held.w));
-    const uint32_t high = larger(pair, pair << 16) & 0x7FFF0000;
+    const uint32_t pair = LargestPair(held);
+    const uint32_t high = LargerMagnitudes<kOnlyBf16>(pair, pair << 16) & 0x7FFF0000;
     return is_bf16_ ? high : BitsOf(WidenF16(high >> 16));
+  }
+
+  // Each in a half of the word, with any sign.
+  BLOCKGEMM_DEVICE static uint32_t LargestOfBoth(const Held& low, const Held& high) {
+    const uint32_t first = LargestPair(low);
+    const uint32_t second = LargestPair(high);
+    return LargerMagnitudes<kOnlyBf16>(Permute(first, second, 0x5410),
+                                       Permute(first, second, 0x7632));
   }
 
   BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const { return Widen(held, is_bf16_); }
 
  private:
+  BLOCKGEMM_DEVICE static uint32_t LargestPair(const Held& held) {
+    const auto larger = LargerMagnitudes<kOnlyBf16>;
+    return larger(larger(held.x, held.y), larger(held.z, held.w));
+  }
+
   int left_;
   const uint4* vectors_;
   bool is_bf16_;

@@ -7,6 +7,7 @@
 #include <hip/hip_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/formats/codec.h"
 #include "kernels/gpu/language.cuh"
@@ -75,12 +76,23 @@ BLOCKGEMM_DEVICE uint32_t PackBf16x2(float low, float high) {
   return EncodeBf16(low) | uint32_t{EncodeBf16(high)} << 16;
 }
 
+inline constexpr bool kComputesPairs = false;
+
+BLOCKGEMM_DEVICE uint32_t FmaBf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    return fmaf(DecodeBf16(a >> shift), DecodeBf16(b >> shift), DecodeBf16(c >> shift));
+  };
+  return PackBf16x2(half(0), half(16));
+}
+
 BLOCKGEMM_DEVICE uint32_t PackF16x2(float low, float high) {
   const auto bits = [](float value) -> uint32_t {
     return __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
   };
   return bits(low) | bits(high) << 16;
 }
+
+BLOCKGEMM_DEVICE float Reciprocal(float value) { return 1.0F / value; }
 
 BLOCKGEMM_DEVICE float WidenF16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -102,9 +114,13 @@ BLOCKGEMM_DEVICE void StoreIf(bool condition, void* address, const T& value) {
   if (condition) *static_cast<T*>(address) = value;
 }
 
-BLOCKGEMM_DEVICE void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
-  return static_cast<uint8_t*>(first) + uint64_t{rows} * row_bytes;
+template <typename T>
+BLOCKGEMM_DEVICE T* Advance(T* first, uint32_t rows, uint32_t row_bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const uint8_t, uint8_t>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{rows} * row_bytes);
 }
+
+BLOCKGEMM_DEVICE int Kept(int value) { return value; }
 
 // MFMA is 16 by 16 with lane 16t + i holding quarter t of k, so a wave does the work of two warps
 // that have adjacent rows and the same part of K: i is their 16 pairs of rows, or 16 tokens.

@@ -133,6 +133,16 @@ TEST(Recipes, MxScalesFollowTheirDefinitionsForEveryBfloat16) {
   }
 }
 
+TEST(Recipes, AnFp8BlockScaleIsAnExactQuotientForEveryMantissa) {
+  const Recipe recipe = DefaultRecipe(Format::kFp8Block);
+  for (const float binade : {0x1p-13F, 1.0F, 0x1p127F}) {
+    for (uint32_t mantissa = 0; mantissa < 1U << 23; ++mantissa) {
+      const float largest = FloatFromBits(BitsOf(binade) | mantissa);
+      ASSERT_EQ(ScaleOfBlock(recipe, {}, largest).decode, largest / 448.0F) << largest;
+    }
+  }
+}
+
 TEST(Recipes, MeasuredScales) {
   Recipe ms_amp = DefaultRecipe(Format::kFp8Tensor);
   ms_amp.power_of_two = true;

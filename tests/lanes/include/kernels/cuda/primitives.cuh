@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <type_traits>
 
 #include "kernels/gpu/language.cuh"
 #include "tests/lanes/instructions.h"
@@ -64,9 +65,21 @@ inline uint32_t MultiplyBf16x2(uint32_t a, uint32_t b) {
   return PackBf16x2(product(0), product(1));
 }
 
+inline constexpr bool kComputesPairs = true;
+
+inline uint32_t FmaBf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto result = [&](int half) {
+    return static_cast<float>(double{lanes::Bf16At(&a, half)} * lanes::Bf16At(&b, half) +
+                              lanes::Bf16At(&c, half));
+  };
+  return PackBf16x2(result(0), result(1));
+}
+
 inline uint32_t PackF16x2(float low, float high) {
   return EncodeF16(low) | uint32_t{EncodeF16(high)} << 16;
 }
+
+inline float Reciprocal(float value) { return 1.0F / value; }
 
 inline float WidenF16(uint16_t bits) { return DecodeF16(bits); }
 
@@ -91,9 +104,13 @@ inline void StoreIf(bool condition, void* address, const T& value) {
   if (condition) *static_cast<T*>(address) = value;
 }
 
-inline void* Advance(void* first, uint32_t rows, uint32_t row_bytes) {
-  return static_cast<uint8_t*>(first) + uint64_t{rows} * row_bytes;
+template <typename T>
+T* Advance(T* first, uint32_t rows, uint32_t row_bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const uint8_t, uint8_t>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{rows} * row_bytes);
 }
+
+inline int Kept(int value) { return value; }
 
 inline constexpr int kMmaOctets = 1;
 inline int MmaLane() { return Lane(); }
