@@ -9,69 +9,70 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 7.3;
-constexpr double kPrepareLaunch = 1540;
-constexpr double kPreparePerTile = 0.849;
-constexpr double kPreparePerByte = 0.000104;
-constexpr double kMemoryLatency = 56.8;
-constexpr double kMemoryRate = 3620;
-constexpr double kMmaMemoryRate = 2170;
-constexpr double kL2Rate = 67200;
-constexpr double kL2PerByte = 0.0000191;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 92;
+constexpr double kLaunch = 126;
+constexpr double kPrepareLaunch = 1330;
+constexpr double kPreparePerByte = 0.0000703;
+constexpr double kMemoryLatency = 64.8;
+constexpr double kMemoryRate = 3680;
+constexpr double kMmaMemoryRate = 2060;
+constexpr double kL2Rate = 61500;
+constexpr double kL2PerByte = 0.0000187;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 97.6;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.882;
-constexpr double kPromotePerToken = 0.795;
-constexpr double kScalePerToken = 1.09;
-constexpr double kSwappedPerRow = 0.103;
-constexpr double kFetch = 70.4;
-constexpr double kFold = 26.5;
-constexpr double kWidenFp4 = 98.3;
-constexpr double kWidenFp8 = 126;
-constexpr double kStageLatency = 2.25;
-constexpr double kChunkLatency = 1.79;
-constexpr double kScaleLatency = 4.21;
-// Of ordinary instructions: with no other warp to fill gaps, and beside the tensor cores.
-constexpr double kLoneSlowdown = 0.924;
-constexpr double kOrdinaryExposed = 0.323;
-constexpr double kFoldExposed = 47;
+constexpr double kTensorPerTokenByte = 0.833;
+constexpr double kPromotePerToken = 0.789;
+constexpr double kScalePerToken = 1.06;
+constexpr double kSwappedPerRow = 0.125;
+constexpr double kFetch = 73.5;
+constexpr double kFold = 33.4;
+constexpr double kWidenFp4 = 96.8;
+constexpr double kWidenFp8 = 121;
+constexpr double kStageLatency = 4.66;
+constexpr double kChunkLatency = 2.37;
+constexpr double kScaleLatency = 47.8;
+// The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
+// all.
+constexpr double kLoneExposed = 0.392;
+constexpr double kOrdinaryExposed = 0.351;
+constexpr double kFoldExposed = 39.4;
 
-constexpr double kWgmmaStart = 1200;
-constexpr double kStorePerToken = 2.04;
-constexpr double kPartsStart = 207;
-constexpr double kPartsPerToken = 1.64;
-constexpr double kClusterStart = 132;
-constexpr double kClusterPerBlock = 149;
-constexpr double kClusterPerToken = 9.18;
-constexpr double kPairStart = 944;
-constexpr double kResidentStart = 880;
-constexpr double kResidentPerTile = 37.4;
-constexpr double kResidentPerFp4Tile = 51;
-constexpr double kResidentPerFp8BlockTile = 69;
+constexpr double kWgmmaStart = 1290;
+constexpr double kStorePerToken = 2.59;
+constexpr double kPartsStart = 271;
+constexpr double kPartsPerToken = 1.44;
+constexpr double kClusterStart = 84.9;
+constexpr double kClusterPerBlock = 132;
+constexpr double kClusterPerToken = 10.1;
+constexpr double kPairStart = 871;
+constexpr double kRingFills = 1680;
+constexpr double kResidentStart = 871;
+constexpr double kResidentPerTile = 28.3;
+constexpr double kResidentPerFp4Tile = 14.1;
+constexpr double kResidentPerFp8BlockTile = 13.7;
 
-constexpr double kMmaStart = 1830;
-constexpr double kMmaWiden = 213;
-constexpr double kMmaPerToken = 0.383;
-constexpr double kMmaLatency = 603;
-constexpr double kMmaMultiprocessorRate = 44.4;
-constexpr double kMmaPerPart = 0.423;
-constexpr double kFusedStart = 1.61;
-constexpr double kFusedPerTile = 1.98;
-constexpr double kFusedPerTurn = 280;
-constexpr double kFusedFp8Block = 11.7;
+constexpr double kMmaStart = 1870;
+constexpr double kMmaWiden = 208;
+constexpr double kMmaPerToken = 0.254;
+constexpr double kMmaLatency = 621;
+constexpr double kMmaMultiprocessorRate = 42.9;
+constexpr double kMmaPerPart = 0.411;
+constexpr double kFusedStart = 2.6;
+constexpr double kFusedPerTile = 0.983;
+constexpr double kFusedPerTurn = 189;
+constexpr double kFusedFp8Block = 15.8;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1750;
-constexpr double kShortPerStrip = 77.4;
-constexpr double kShortPerOctet = 179;
-constexpr double kShortPerPairedOctet = 33.8;
-constexpr double kShortPerFloatOctet = 235;
-constexpr double kShortPerNvfp4Octet = 222;
-constexpr double kShortPerQuad = 9.65;
-constexpr double kShortSharing = 0.721;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 211;
-constexpr double kShortPerWeightByte = 0.000172;
+constexpr double kShortStart = 1370;
+constexpr double kShortPerStrip = 90.3;
+constexpr double kShortPerOctet = 88.1;
+constexpr double kShortPerPairedOctet = 69.1;
+constexpr double kShortPerFloatOctet = 260;
+constexpr double kShortPerNvfp4Octet = 400;
+constexpr double kShortPerQuad = 28.7;
+constexpr double kShortSharing = 0.688;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 123;
+constexpr double kShortPerWeightByte = 0.000182;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -96,10 +97,9 @@ double TimeOfBlocks(double blocks, double resident, double throughput_time, doub
 
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const Schedule& schedule, const Recipe& recipe) {
-  const double per_tile =
-      kResidentPerTile +
-      (recipe.quantizes && recipe.element == Element::kE2M1 ? kResidentPerFp4Tile : 0) +
-      (recipe.quantizes && recipe.format == Format::kFp8Block ? kResidentPerFp8BlockTile : 0);
+  double per_tile = kResidentPerTile;
+  if (recipe.quantizes && recipe.element == Element::kE2M1) per_tile += kResidentPerFp4Tile;
+  if (recipe.quantizes && recipe.format == Format::kFp8Block) per_tile += kResidentPerFp8BlockTile;
   return kResidentStart + per_tile * schedule.tile_tokens * schedule.k_tiles / tile.consumers();
 }
 
@@ -127,7 +127,9 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
             kClusterPerToken * tile.tokens * tile.consumers();
   }
   if (variant.paired) ends += kPairStart;
+  // While a fused block prepares, memory idles only once its ring is full.
   const double prepare = tile.fused ? ResidentTime(tile, schedule, problem.recipe) : 0;
+  const double stalled = Overlap({prepare, kRingFills}) - kRingFills;
   const double between_tiles = (schedule.persistent ? ends - kWgmmaStart : ends) + prepare;
 
   const double usable = BlocksAtOnce(device, schedule.cluster);
@@ -145,11 +147,12 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
                (x_bytes + weight_bytes) / kMultiprocessorRate});
   const double refill = kMemoryLatency / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
-                         (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneSlowdown;
+                         (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneExposed;
   const double waves = std::ceil(rounds / resident);
-  return {prepare + steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
+  return {prepare - stalled +
+              steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
-          tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2), ends, 1 / waves,
+          tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2), ends + stalled, 1 / waves,
           1 - (waves - 1) * resident * usable / tiles};
 }
 
@@ -222,9 +225,7 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
   const double x_bytes =
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
-  const double prepare = variant.fused() ? 0
-                                         : kPrepareLaunch + kPreparePerTile * schedule.k_tiles +
-                                               kPreparePerByte * x_bytes;
+  const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
   const double transfer = Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate});
   const double last = Overlap({transfer * load.last_bytes, load.busiest * load.last_time});
   const double earlier =
