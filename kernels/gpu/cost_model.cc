@@ -9,70 +9,70 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 126;
-constexpr double kPrepareLaunch = 1330;
-constexpr double kPreparePerByte = 0.0000703;
-constexpr double kMemoryLatency = 64.8;
-constexpr double kMemoryRate = 3680;
-constexpr double kMmaMemoryRate = 2060;
-constexpr double kL2Rate = 61500;
-constexpr double kL2PerByte = 0.0000187;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 97.6;
+constexpr double kLaunch = 156;
+constexpr double kPrepareLaunch = 1290;
+constexpr double kPreparePerByte = 0.0000848;
+constexpr double kMemoryLatency = 58.5;
+constexpr double kMemoryRate = 3690;
+constexpr double kMmaMemoryRate = 2050;
+constexpr double kL2Rate = 62900;
+constexpr double kL2PerByte = 0.0000185;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 97.7;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.833;
-constexpr double kPromotePerToken = 0.789;
-constexpr double kScalePerToken = 1.06;
-constexpr double kSwappedPerRow = 0.125;
-constexpr double kFetch = 73.5;
-constexpr double kFold = 33.4;
-constexpr double kWidenFp4 = 96.8;
+constexpr double kTensorPerTokenByte = 0.843;
+constexpr double kPromotePerToken = 0.841;
+constexpr double kScalePerToken = 1.05;
+constexpr double kSwappedPerRow = 0.136;
+constexpr double kFetch = 73.2;
+constexpr double kFold = 34;
+constexpr double kWidenFp4 = 97.4;
 constexpr double kWidenFp8 = 121;
-constexpr double kStageLatency = 4.66;
-constexpr double kChunkLatency = 2.37;
-constexpr double kScaleLatency = 47.8;
+constexpr double kStageLatency = 4;
+constexpr double kChunkLatency = 2.33;
+constexpr double kScaleLatency = 53.6;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.392;
-constexpr double kOrdinaryExposed = 0.351;
-constexpr double kFoldExposed = 39.4;
+constexpr double kLoneExposed = 0.414;
+constexpr double kOrdinaryExposed = 0.329;
+constexpr double kFoldExposed = 34.6;
 
-constexpr double kWgmmaStart = 1290;
-constexpr double kStorePerToken = 2.59;
-constexpr double kPartsStart = 271;
-constexpr double kPartsPerToken = 1.44;
-constexpr double kClusterStart = 84.9;
-constexpr double kClusterPerBlock = 132;
-constexpr double kClusterPerToken = 10.1;
-constexpr double kPairStart = 871;
-constexpr double kRingFills = 1680;
-constexpr double kResidentStart = 871;
-constexpr double kResidentPerTile = 28.3;
-constexpr double kResidentPerFp4Tile = 14.1;
-constexpr double kResidentPerFp8BlockTile = 13.7;
+constexpr double kWgmmaStart = 1320;
+constexpr double kStorePerToken = 2.46;
+constexpr double kPartsStart = 258;
+constexpr double kPartsPerToken = 1.49;
+constexpr double kClusterStart = 89.6;
+constexpr double kClusterPerBlock = 131;
+constexpr double kClusterPerToken = 9.99;
+constexpr double kPairStart = 799;
+constexpr double kRingFills = 1650;
+constexpr double kResidentStart = 825;
+constexpr double kResidentPerTile = 27.9;
+constexpr double kResidentPerFp4Tile = 13.3;
+constexpr double kResidentPerFp8BlockTile = 14.3;
 
-constexpr double kMmaStart = 1870;
-constexpr double kMmaWiden = 208;
-constexpr double kMmaPerToken = 0.254;
-constexpr double kMmaLatency = 621;
-constexpr double kMmaMultiprocessorRate = 42.9;
-constexpr double kMmaPerPart = 0.411;
-constexpr double kFusedStart = 2.6;
-constexpr double kFusedPerTile = 0.983;
-constexpr double kFusedPerTurn = 189;
-constexpr double kFusedFp8Block = 15.8;
+constexpr double kMmaStart = 1880;
+constexpr double kMmaWiden = 204;
+constexpr double kMmaPerToken = 0.413;
+constexpr double kMmaLatency = 612;
+constexpr double kMmaMultiprocessorRate = 43;
+constexpr double kMmaPerPart = 0.406;
+constexpr double kFusedStart = 2.27;
+constexpr double kFusedPerTile = 1.02;
+constexpr double kFusedPerTurn = 183;
+constexpr double kFusedFp8Block = 15;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1370;
-constexpr double kShortPerStrip = 90.3;
-constexpr double kShortPerOctet = 88.1;
-constexpr double kShortPerPairedOctet = 69.1;
-constexpr double kShortPerFloatOctet = 260;
-constexpr double kShortPerNvfp4Octet = 400;
-constexpr double kShortPerQuad = 28.7;
-constexpr double kShortSharing = 0.688;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 123;
-constexpr double kShortPerWeightByte = 0.000182;
+constexpr double kShortStart = 1360;
+constexpr double kShortPerStrip = 90.5;
+constexpr double kShortPerOctet = 91.6;
+constexpr double kShortPerPairedOctet = 72.3;
+constexpr double kShortPerFloatOctet = 253;
+constexpr double kShortPerNvfp4Octet = 402;
+constexpr double kShortPerQuad = 24.3;
+constexpr double kShortSharing = 0.659;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 124;
+constexpr double kShortPerWeightByte = 0.000192;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
