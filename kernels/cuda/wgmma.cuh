@@ -256,7 +256,9 @@ class Consumer {
     Finishing<true>(tile, factors, [&](auto finish) {
 #pragma unroll 1
       for (int own = warpgroup_ % kDepth; own < own_octets; own += kBatch * kDepth) {
-        float4 sums[kBatch] = {};
+        float4 sums[kBatch];
+#pragma unroll
+        for (float4& sum : sums) sum = {-0.0F, -0.0F, -0.0F, -0.0F};  // Adding this changes no bit.
 #pragma unroll 1
         for (int block = 0; block < split; ++block) {
 #pragma unroll

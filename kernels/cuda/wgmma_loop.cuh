@@ -208,7 +208,7 @@ class MainLoop {
   }
 
   // Every lane arrives for its own loads, the one form that racecheck can follow. In a pair, the
-  // other block's producer writes X here too.
+  // other block's producer writes here too.
   BLOCKGEMM_DEVICE void Release() const {
     Arrive(ring_.empty());
     if constexpr (Config::kTile.pairs())

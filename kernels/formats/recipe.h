@@ -21,8 +21,9 @@ struct BlockScale {
   bool divides = false;
 };
 
-// As IEEE division wherever the quotient is normal, given the rounded `reciprocal`, but without the
-// branches that a GPU needs for the rest: a fused multiply-add finds the first guess's residual.
+// As IEEE division for values from 2^-100 with a normal quotient, given the rounded `reciprocal`,
+// but without a GPU's branches: a fused multiply-add finds the first guess's residual. Smaller
+// values get the code zero either way.
 BLOCKGEMM_HOST_DEVICE float Quotient(float value, float divisor, float reciprocal) {
   const float guess = value * reciprocal;
   return fmaf(fmaf(-guess, divisor, value), reciprocal, guess);

@@ -9,70 +9,71 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 156;
-constexpr double kPrepareLaunch = 1290;
-constexpr double kPreparePerByte = 0.0000848;
-constexpr double kMemoryLatency = 58.5;
+constexpr double kLaunch = 211;
+constexpr double kPrepareLaunch = 1280;
+constexpr double kPreparePerLateTile = 12.5;  // Of a row that is too long for its registers.
+constexpr double kPreparePerByte = 0.0000975;
+constexpr double kMemoryLatency = 54.5;
 constexpr double kMemoryRate = 3690;
-constexpr double kMmaMemoryRate = 2050;
-constexpr double kL2Rate = 62900;
-constexpr double kL2PerByte = 0.0000185;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 97.7;
+constexpr double kMmaMemoryRate = 2020;
+constexpr double kL2Rate = 64100;
+constexpr double kL2PerByte = 0.0000173;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 97.5;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.843;
-constexpr double kPromotePerToken = 0.841;
-constexpr double kScalePerToken = 1.05;
-constexpr double kSwappedPerRow = 0.136;
-constexpr double kFetch = 73.2;
-constexpr double kFold = 34;
-constexpr double kWidenFp4 = 97.4;
-constexpr double kWidenFp8 = 121;
-constexpr double kStageLatency = 4;
-constexpr double kChunkLatency = 2.33;
-constexpr double kScaleLatency = 53.6;
+constexpr double kTensorPerTokenByte = 0.855;
+constexpr double kPromotePerToken = 0.867;
+constexpr double kScalePerToken = 1.04;
+constexpr double kSwappedPerRow = 0.146;
+constexpr double kFetch = 72.4;
+constexpr double kFold = 35.8;
+constexpr double kWidenFp4 = 98.6;
+constexpr double kWidenFp8 = 123;
+constexpr double kStageLatency = 3.65;
+constexpr double kChunkLatency = 2.28;
+constexpr double kScaleLatency = 60.8;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.414;
-constexpr double kOrdinaryExposed = 0.329;
-constexpr double kFoldExposed = 34.6;
+constexpr double kLoneExposed = 0.391;
+constexpr double kOrdinaryExposed = 0.31;
+constexpr double kFoldExposed = 27.8;
 
-constexpr double kWgmmaStart = 1320;
-constexpr double kStorePerToken = 2.46;
-constexpr double kPartsStart = 258;
-constexpr double kPartsPerToken = 1.49;
-constexpr double kClusterStart = 89.6;
-constexpr double kClusterPerBlock = 131;
-constexpr double kClusterPerToken = 9.99;
-constexpr double kPairStart = 799;
-constexpr double kRingFills = 1650;
-constexpr double kResidentStart = 825;
-constexpr double kResidentPerTile = 27.9;
-constexpr double kResidentPerFp4Tile = 13.3;
-constexpr double kResidentPerFp8BlockTile = 14.3;
+constexpr double kWgmmaStart = 1290;
+constexpr double kStorePerToken = 2.43;
+constexpr double kPartsStart = 252;
+constexpr double kPartsPerToken = 1.53;
+constexpr double kClusterStart = 105;
+constexpr double kClusterPerBlock = 126;
+constexpr double kClusterPerToken = 9.78;
+constexpr double kPairStart = 701;
+constexpr double kRingFills = 1620;
+constexpr double kResidentStart = 781;
+constexpr double kResidentPerTile = 29.8;
+constexpr double kResidentPerFp4Tile = 12.4;
+constexpr double kResidentPerFp8BlockTile = 17;
 
-constexpr double kMmaStart = 1880;
-constexpr double kMmaWiden = 204;
-constexpr double kMmaPerToken = 0.413;
-constexpr double kMmaLatency = 612;
-constexpr double kMmaMultiprocessorRate = 43;
-constexpr double kMmaPerPart = 0.406;
-constexpr double kFusedStart = 2.27;
-constexpr double kFusedPerTile = 1.02;
-constexpr double kFusedPerTurn = 183;
-constexpr double kFusedFp8Block = 15;
+constexpr double kMmaStart = 1840;
+constexpr double kMmaWiden = 194;
+constexpr double kMmaPerToken = 0.744;
+constexpr double kMmaLatency = 597;
+constexpr double kMmaMultiprocessorRate = 43.3;
+constexpr double kMmaPerPart = 0.385;
+constexpr double kFusedStart = 2.01;
+constexpr double kFusedPerTile = 1.13;
+constexpr double kFusedPerTurn = 179;
+constexpr double kFusedFp8Block = 13.5;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1360;
-constexpr double kShortPerStrip = 90.5;
-constexpr double kShortPerOctet = 91.6;
-constexpr double kShortPerPairedOctet = 72.3;
-constexpr double kShortPerFloatOctet = 253;
-constexpr double kShortPerNvfp4Octet = 402;
-constexpr double kShortPerQuad = 24.3;
-constexpr double kShortSharing = 0.659;  // What a second warp adds.
+constexpr double kShortStart = 1310;
+constexpr double kShortPerStrip = 85.1;
+constexpr double kShortPerOctet = 95.2;
+constexpr double kShortPerPairedOctet = 75.7;
+constexpr double kShortPerFloatOctet = 247;
+constexpr double kShortPerNvfp4Octet = 397;
+constexpr double kShortPerQuad = 21;
+constexpr double kShortSharing = 0.623;  // What a second warp adds.
 constexpr double kShortMultiprocessorRate = 124;
-constexpr double kShortPerWeightByte = 0.000192;
+constexpr double kShortPerWeightByte = 0.000206;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {
@@ -225,7 +226,11 @@ double EstimateMicroseconds(const Device& device, const Variant& variant, const 
   const double x_bytes =
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const double memory_rate = variant.family == Family::kWgmma ? kMemoryRate : kMmaMemoryRate;
-  const double prepare = variant.fused() ? 0 : kPrepareLaunch + kPreparePerByte * x_bytes;
+  const int late_tiles =
+      std::max(schedule.k_tiles - kPrepareWarps * kLanes * kHeldChunks * kChunkK / kTileK, 0);
+  const double prepare = variant.fused() ? 0
+                                         : kPrepareLaunch + kPreparePerLateTile * late_tiles +
+                                               kPreparePerByte * x_bytes;
   const double transfer = Overlap({weight_bytes / memory_rate, load.l2_bytes / kL2Rate});
   const double last = Overlap({transfer * load.last_bytes, load.busiest * load.last_time});
   const double earlier =

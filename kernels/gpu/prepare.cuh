@@ -48,9 +48,9 @@ BLOCKGEMM_DEVICE int RowOf(const Team& team) {
 // Memory would otherwise idle until multiply is under way. Streams are dealt to the blocks first,
 // so that all multiprocessors share the work of asking.
 BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
-  const int stream = (Warp() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  const int64_t stream = int64_t{Warp() * gridDim.y + blockIdx.y} * gridDim.x + blockIdx.x;
   if (stream < prefetch.streams && Lane() == 0) {
-    PrefetchToL2(prefetch.first + int64_t{stream} * prefetch.stride, prefetch.bytes);
+    PrefetchToL2(prefetch.first + stream * prefetch.stride, prefetch.bytes);
   }
 }
 

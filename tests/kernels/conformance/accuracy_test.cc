@@ -109,14 +109,16 @@ TEST(Shapes, MoreTilesThanAGpuHasBlocks) {
   }
 }
 
-// A block's ring of weights then wraps in the middle of a tile, and fused it prepares X again.
+// A block's ring of weights then wraps in the middle of a tile, and fused it prepares other tokens.
 TEST(Shapes, ABlockStreamsSeveralTilesOnAGpu) {
   if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
   Random random(8);
   for (const Format format : {Format::kMxfp4, Format::kFp8Block}) {
     const Subject subject(RandomWeight(ShapeOf(format, 34000, 1304), Values::kIntegers, random));
-    const CallPlan plan{.m = 2, .values = Values::kIntegers};
-    subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+    for (const int64_t m : {2, 19}) {
+      const CallPlan plan{.m = m, .values = Values::kIntegers};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+    }
   }
 }
 
