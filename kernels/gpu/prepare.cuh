@@ -217,14 +217,19 @@ class RowPreparer {
     return largest;
   }
 
-  // By selection, since indexing would put the batch in memory.
+  // Selects word by word, since indexing, or selecting a whole vector, would put the batch in
+  // memory.
   BLOCKGEMM_DEVICE Held Turn(int turn) const {
-    if (turn >= Reader::kHeld) return reader_.Load(turn * turn_);
     Held held = held_[0];
+    if constexpr (Reader::kHeld > 1) {
 #pragma unroll
-    for (int i = 1; i < Reader::kHeld; ++i) {
-      if (turn == i) held = held_[i];
+      for (int i = 1; i < Reader::kHeld; ++i) {
+        const auto pick = [&](uint32_t own, uint32_t earlier) { return turn == i ? own : earlier; };
+        const uint4& own = held_[i];
+        held = {pick(own.x, held.x), pick(own.y, held.y), pick(own.z, held.z), pick(own.w, held.w)};
+      }
     }
+    if (turn >= Reader::kHeld) held = reader_.Load(turn * turn_);
     return held;
   }
 
