@@ -29,8 +29,9 @@ class Faults : public testing::TestWithParam<const char*> {
  protected:
   void TearDown() override { lanes::injected_fault = Fault::kNone; }
 
-  // For each tactic whose name has `part`, whether it gets an MXFP4 product of integers exactly.
-  std::map<std::string, bool> RightAnswers(std::string_view part) {
+  // For each tactic whose name has `part`, whether it gets an MXFP4 product of integers exactly, in
+  // each of `runs` orders of the lanes.
+  std::map<std::string, bool> RightAnswers(std::string_view part, int runs = 1) {
     Random random(1);
     const TestWeight values =
         RandomWeight(ShapeOf(Format::kMxfp4, 40, 300), Values::kIntegers, random);
@@ -46,9 +47,11 @@ class Faults : public testing::TestWithParam<const char*> {
     for (const Tactic& tactic :
          backend_->Tactics(ProblemOf(*weight, call.options.activation.recipe, call.m))) {
       if (tactic.name.find(part) == std::string_view::npos) continue;
-      Must(backend_->Run(*weight, tactic, call.Options(), {rows}, {}));
-      right[std::string(tactic.name)] =
-          std::ranges::equal(y, expected, {}, {}, &reference::Expected::value);
+      bool& always = right[std::string(tactic.name)] = true;
+      for (int run = 0; run < runs && always; ++run) {
+        Must(backend_->Run(*weight, tactic, call.Options(), {rows}, {}));
+        always = std::ranges::equal(y, expected, {}, {}, &reference::Expected::value);
+      }
     }
     EXPECT_FALSE(right.empty()) << part;
     return right;
@@ -69,10 +72,11 @@ TEST_P(Faults, SwappedNibblesAreCaught) {
   EXPECT_THAT(RightAnswers(""), Each(Pair(_, false)));
 }
 
-// Where waves share K, one adds up the sums of the others.
+// Where waves share K, one adds up the sums of the others. In one order of four it comes last
+// anyway.
 TEST_P(Faults, AMissingBarrierIsCaught) {
   lanes::injected_fault = Fault::kMissingBarrier;
-  EXPECT_THAT(RightAnswers("_k4"), Each(Pair(_, false)));
+  EXPECT_THAT(RightAnswers("_k4", /*runs=*/8), Each(Pair(_, false)));
 }
 
 TEST_P(Faults, ThePortableKernelTakesOverFromWrongNativeOnes) {
