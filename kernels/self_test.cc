@@ -58,10 +58,11 @@ std::vector<WeightShape> Shapes() {
 // One for each kind of operand that X can become. The others differ only in their scales' values.
 std::vector<Recipe> Recipes(Format format) {
   std::vector<Recipe> recipes = LegalRecipes(format);
-  const auto repeats = std::ranges::unique(recipes, {}, [](const Recipe& recipe) {
-    return std::pair{recipe.quantizes, recipe.element};
-  });
-  recipes.erase(repeats.begin(), repeats.end());
+  const auto alike = [](const Recipe& a, const Recipe& b) {
+    return a.quantizes == b.quantizes && a.element == b.element;
+  };
+  // Not ranges::unique, whose subrange the fuzzers' Clang 14 cannot compile.
+  recipes.erase(std::unique(recipes.begin(), recipes.end(), alike), recipes.end());
   return recipes;
 }
 
