@@ -45,6 +45,7 @@ struct Problem {
   int64_t groups = 1;  // Matrices that receive rows.
   Recipe recipe;
   Accumulation accumulation = Accumulation::kDefault;
+  bool in_layer = false;  // A product of a feed-forward layer, which prepares X for it.
 
   bool operator==(const Problem&) const = default;
 };

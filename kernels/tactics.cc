@@ -30,8 +30,10 @@ Problem FfnProblemOf(const Weight& weight, int64_t rows, int64_t experts,
   experts = std::clamp<int64_t>(experts, 1, std::min(rows, weight.spec().shape.l));
   // One standard deviation for each expert, if those past its first row fall at random.
   const auto spread = static_cast<int64_t>(std::sqrt((rows - experts) * (experts - 1)));
-  return ProblemOf(weight, weight.spec().activation.recipe, std::min(rows + spread, kMaxM), experts,
-                   accumulation);
+  Problem problem = ProblemOf(weight, weight.spec().activation.recipe,
+                              std::min(rows + spread, kMaxM), experts, accumulation);
+  problem.in_layer = true;
+  return problem;
 }
 
 std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,
@@ -41,6 +43,7 @@ std::vector<Tactic> ValidTactics(const Backend& backend, const Problem& problem,
     Problem fixed = problem;
     fixed.m = kInvariantRows;
     fixed.groups = 1;
+    fixed.in_layer = false;
     KeepOrder(tactics, backend.Tactics(fixed).front().order);
   }
   return tactics;

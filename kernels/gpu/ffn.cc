@@ -101,10 +101,16 @@ const Variant& VariantFor(const Device& device, const Variant& asked, const Prob
            Schedule(device, variant, problem, false).workspace(variant, problem.m).bytes <= room;
   };
   if (serves(asked)) return asked;
-  return *std::ranges::min_element(Variants(), {}, [&](const Variant& variant) {
-    return serves(variant) ? EstimateMicroseconds(device, variant, problem)
-                           : std::numeric_limits<double>::infinity();
-  });
+  const Variant* fastest = &asked;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Variant& variant : Variants()) {
+    if (!serves(variant)) continue;
+    if (const double time = EstimateMicroseconds(device, variant, problem); time < least) {
+      fastest = &variant;
+      least = time;
+    }
+  }
+  return *fastest;
 }
 
 struct PlannedStep {

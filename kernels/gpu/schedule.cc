@@ -177,6 +177,7 @@ bool Exists(const Device& device, const Variant& variant, Packing packing) {
 
 bool IsValid(const Device& device, const Variant& variant, const Problem& problem) {
   if (!Exists(device, variant, PackingOn(device, problem.shape))) return false;
+  if (problem.in_layer && variant.fused()) return false;
   if (variant.takes_codes()) return SuitsNativeUnits(variant, problem);
   if (variant.unit == Unit::kE4M3 && !SuitsFp8Units(problem)) return false;
   if (variant.family == Family::kShortRows) {

@@ -82,6 +82,7 @@ TEST(Tactics, ALayerPlansForItsBusierExperts) {
       Must(OpenBackend("cpu"))->Load(*Must(Ones(ShapeOf(Format::kMxfp4, 1, 1, 32)).Source()), 1));
   const auto planned = [&](int64_t rows, int64_t experts) {
     const Problem problem = FfnProblemOf(*weight, rows, experts);
+    EXPECT_TRUE(problem.in_layer);
     return std::pair<int, int>(problem.m, problem.groups);
   };
   EXPECT_EQ(planned(0, 0), std::pair(1, 1));

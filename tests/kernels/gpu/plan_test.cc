@@ -73,16 +73,19 @@ TEST(Plan, EveryShapeHasTheSameTacticsAtEveryMAndEachFitsItsDevice) {
   }
 }
 
-// A layer of experts prepares its own rows, and must still give a fused tactic's bits.
-TEST(Plan, EveryOrderHasATacticThatIsNotFused) {
+// It prepares its own rows, and must still give a batch-invariant weight the bits of Gemm.
+TEST(Plan, ALayerHasEveryOrderAndNoFusedTactic) {
   for (const WeightShape& shape : EveryKind(4096, 512)) {
+    Problem problem = ProblemFor(shape, 1);
     std::set<int> orders;
-    std::set<int> unfused;
-    for (const Tactic& tactic : gpu::Tactics(Hopper(), ProblemFor(shape, 1))) {
-      orders.insert(tactic.order);
-      if (!gpu::Variants()[tactic.id].fused()) unfused.insert(tactic.order);
+    for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) orders.insert(tactic.order);
+    problem.in_layer = true;
+    std::set<int> layer_orders;
+    for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) {
+      EXPECT_FALSE(gpu::Variants()[tactic.id].fused()) << tactic.name;
+      layer_orders.insert(tactic.order);
     }
-    EXPECT_EQ(unfused, orders);
+    EXPECT_EQ(layer_orders, orders);
   }
 }
 
