@@ -13,7 +13,7 @@ struct GatingOptions;
 
 // For values from 1 to 2^125. A division has a branch, which keeps a GPU from overlapping several.
 // Negating the bits gives a guess within 6%; the first step cubes its error and the second squares.
-BLOCKGEMM_HOST_DEVICE float Reciprocal(float value) {
+BLOCKGEMM_HOST_DEVICE float NewtonReciprocal(float value) {
   const float guess = FloatFromBits(0x7EF311C7 - BitsOf(value));
   const float error = fmaf(-value, guess, 1.0F);
   const float better = fmaf(fmaf(error, error, error), guess, guess);
@@ -33,7 +33,7 @@ BLOCKGEMM_HOST_DEVICE float Sigmoid(float value) {
   series = fmaf(rest, fmaf(rest, fmaf(rest, series, 1.0F / 24), 1.0F / 6), 0.5F);
   series = fmaf(rest, fmaf(rest, series, 1.0F), 1.0F);
   const float scale = PowerOfTwo(static_cast<int>(BitsOf(shifted) - BitsOf(kMagic)));
-  const float sigmoid = Reciprocal(fmaf(series, scale, 1.0F));
+  const float sigmoid = NewtonReciprocal(fmaf(series, scale, 1.0F));
   return value < -kReach ? 0.0F : sigmoid;
 }
 

@@ -24,11 +24,6 @@ BLOCKGEMM_DEVICE void SyncThreads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts toward such a barrier without waiting at it.
-BLOCKGEMM_DEVICE void SignalThreads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 template <int kRegisters>
 BLOCKGEMM_DEVICE void ShrinkRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -181,6 +176,11 @@ BLOCKGEMM_DEVICE uint32_t OperandDescriptor(uint32_t address, uint32_t pitch = 1
 // A high half: rows have 128 bytes, with the 128-byte swizzle, and eight of them take 1024.
 inline constexpr uint64_t kSwizzledRows = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
 
+// The same, where the first row lies any number of rows past a multiple of 1024.
+BLOCKGEMM_DEVICE uint64_t SwizzledRowsFrom(uint32_t address) {
+  return kSwizzledRows | uint64_t{address / 128 % 8} << 49;
+}
+
 // Between ordinary stores to shared memory and the barrier after which wgmma reads them.
 BLOCKGEMM_DEVICE void PublishToWgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -192,8 +192,10 @@ BLOCKGEMM_DEVICE void CommitWgmmas() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Until at most the last kPending commits are still running.
+template <int kPending>
 BLOCKGEMM_DEVICE void WaitForWgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving uses of registers across the wgmma calls above.
@@ -230,31 +232,38 @@ BLOCKGEMM_DEVICE void Pin(uint4& words) {
 #define BLOCKGEMM_SUMS_56(i) BLOCKGEMM_SUMS_48(i), BLOCKGEMM_SUMS_8(i + 48)
 #define BLOCKGEMM_SUMS_64(i) BLOCKGEMM_SUMS_56(i), BLOCKGEMM_SUMS_8(i + 56)
 
-#define BLOCKGEMM_WGMMA_ASM(instruction, count, operands)                            \
-  asm volatile("wgmma.mma_async.sync.aligned." instruction " {" BLOCKGEMM_NAMES_##count "}, " operands \
-               : BLOCKGEMM_SUMS_##count(0)                                           \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}))
+#define BLOCKGEMM_WGMMA_ASM(shape, count, rest, ...)                                   \
+  asm volatile("wgmma.mma_async.sync.aligned." shape " {" BLOCKGEMM_NAMES_##count "}, " rest \
+               : BLOCKGEMM_SUMS_##count(0)                                             \
+               : __VA_ARGS__, "l"(b), "n"(int{kAdds}))
+#define BLOCKGEMM_A_WORDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 
 // sums[64 rows, tokens] = a[64, 32 bytes] * b[tokens, 32 bytes] + (kAdds ? sums : 0). Each warp's
-// share is laid out as MmaBf16's, four sums for every eight tokens.
-#define BLOCKGEMM_DEFINE_WGMMA(tokens, count, inputs)                                \
-  template <Unit kUnit, bool kAdds>                                                  \
-  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint64_t b) { \
-    if constexpr (kUnit == Unit::kBf16) {                                            \
-      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k16.f32.bf16.bf16", count, inputs ", 1, 1, 0;"); \
-    } else {                                                                         \
-      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k32.f32.e4m3.e4m3", count, inputs ", 1, 1;");    \
-    }                                                                                \
+// share is laid out as MmaBf16's, four sums for every eight tokens. `a` is four registers, or for
+// E4M3 a descriptor like `b`.
+#define BLOCKGEMM_DEFINE_WGMMA(tokens, count, with_words, with_descriptor)             \
+  template <Unit kUnit, bool kAdds>                                                    \
+  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], const uint32_t* a, uint64_t b) {   \
+    if constexpr (kUnit == Unit::kBf16) {                                              \
+      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k16.f32.bf16.bf16", count, with_words ", 1, 1, 0;", BLOCKGEMM_A_WORDS); \
+    } else {                                                                           \
+      BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k32.f32.e4m3.e4m3", count, with_words ", 1, 1;", BLOCKGEMM_A_WORDS);    \
+    }                                                                                  \
+  }                                                                                    \
+  template <Unit kUnit, bool kAdds>                                                    \
+  BLOCKGEMM_DEVICE void Wgmma(float (&sums)[count], uint64_t a, uint64_t b) {          \
+    static_assert(kUnit == Unit::kE4M3);                                               \
+    BLOCKGEMM_WGMMA_ASM("m64n" #tokens "k32.f32.e4m3.e4m3", count, with_descriptor ", 1, 1;", "l"(a)); \
   }
 
-BLOCKGEMM_DEFINE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8, %9")
-BLOCKGEMM_DEFINE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12, %13")
-BLOCKGEMM_DEFINE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21")
-BLOCKGEMM_DEFINE_WGMMA(48, 24, "{%24,%25,%26,%27}, %28, %29")
-BLOCKGEMM_DEFINE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37")
-BLOCKGEMM_DEFINE_WGMMA(80, 40, "{%40,%41,%42,%43}, %44, %45")
-BLOCKGEMM_DEFINE_WGMMA(96, 48, "{%48,%49,%50,%51}, %52, %53")
-BLOCKGEMM_DEFINE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69")
+BLOCKGEMM_DEFINE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8, %9", "%4, %5, %6")
+BLOCKGEMM_DEFINE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12, %13", "%8, %9, %10")
+BLOCKGEMM_DEFINE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21", "%16, %17, %18")
+BLOCKGEMM_DEFINE_WGMMA(48, 24, "{%24,%25,%26,%27}, %28, %29", "%24, %25, %26")
+BLOCKGEMM_DEFINE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37", "%32, %33, %34")
+BLOCKGEMM_DEFINE_WGMMA(80, 40, "{%40,%41,%42,%43}, %44, %45", "%40, %41, %42")
+BLOCKGEMM_DEFINE_WGMMA(96, 48, "{%48,%49,%50,%51}, %52, %53", "%48, %49, %50")
+BLOCKGEMM_DEFINE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69", "%64, %65, %66")
 // clang-format on
 
 }  // namespace blockgemm::gpu

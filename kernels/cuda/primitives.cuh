@@ -87,13 +87,6 @@ BLOCKGEMM_DEVICE uint32_t PackF16x2(float low, float high) {
   return packed;
 }
 
-// Rounded correctly from 2^-126 to 2^125, which spares a division its branch.
-BLOCKGEMM_DEVICE float Reciprocal(float value) {
-  float guess;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
-  return fmaf(guess, fmaf(-guess, value, 1.0F), guess);
-}
-
 BLOCKGEMM_DEVICE float WidenF16(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -39,10 +39,12 @@ class ShortRowsBlock {
       : params_(params), shared_(shared) {}
 
   // Loads return in order, so X, which is needed first and is likely in L2, goes before the
-  // weights.
+  // weights. No branch may come before its first use: the assembler counts all loads that cross one
+  // together, and X would wait for the weights. The branch after it keeps those from moving down.
   BLOCKGEMM_DEVICE void Run() {
     RequestTokens();
     RequestWeights();
+    FindMaxima();
     RequestColumns();
     Quantize();
     Multiply();
@@ -102,17 +104,20 @@ class ShortRowsBlock {
     }
   }
 
-  BLOCKGEMM_DEVICE void Quantize() {
-    LaneMaxima maxima[kOctets];
+  BLOCKGEMM_DEVICE void FindMaxima() {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      maxima[octet] = MaximaOf(x_[octet]);
+      maxima_[octet] = MaximaOf(x_[octet]);
       if (Lane() % 4 == 0) {
-        reinterpret_cast<uint32_t*>(shared_.maxima[OwnToken(octet)])[Part()] = maxima[octet].tile;
+        reinterpret_cast<uint32_t*>(shared_.maxima[OwnToken(octet)])[Part()] = maxima_[octet].tile;
       }
     }
-    __syncthreads();
+  }
+
+  BLOCKGEMM_DEVICE void Quantize() {
     const Recipe recipe = Assume(kCase, params_.prepare.recipe);
+    const RowScaler scaler(params_.prepare, recipe, params_.prepare.given_scale, false);
+    __syncthreads();
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       uint32_t largest = 0;
@@ -120,15 +125,14 @@ class ShortRowsBlock {
       for (const uint4& four : shared_.maxima[OwnToken(octet)]) {
         largest = max(max(largest, max(four.x, four.y)), max(four.z, four.w));
       }
-      const GlobalScale global =
-          RowScale(params_.prepare, recipe, 0, FloatFromBits(largest), false);
+      const GlobalScale global = scaler.ScaleOf(recipe, largest);
       const int shift = RowShift(recipe, largest);
       if (threadIdx.x % 4 == 0 && threadIdx.x < kLanes) {
         reinterpret_cast<float*>(shared_.row_multipliers)[OwnToken(octet)] =
             RowMultiplier(global, shift, largest);
       }
       const float scale =
-          QuantizeInLane(recipe, global, PowerOfTwo(shift), maxima[octet], x_[octet]);
+          QuantizeInLane(recipe, global, PowerOfTwo(shift), maxima_[octet], x_[octet]);
 #pragma unroll
       for (int i = 0; Weights::kFloatScale && i < 2; ++i) {
         x_scales_[octet][i] = __shfl_sync(kAllLanes, scale, (Lane() % 4 * 2 + i) * 4);
@@ -188,6 +192,7 @@ class ShortRowsBlock {
   Shared& shared_;
   uint4 x_[kOctets][4];         // As loaded, and then as operands.
   float x_scales_[kOctets][2];  // Of the tokens whose sums this lane holds.
+  LaneMaxima maxima_[kOctets];
   Weights weights_[kStrips];
 };
 

@@ -32,6 +32,11 @@
 
 namespace blockgemm::gpu {
 
+template <typename Config>
+BLOCKGEMM_DEVICE bool SumsLieApart(const MultiplyParams& params) {
+  return params.partial_sums != Config::kShared.first_stage;
+}
+
 // A consumer warpgroup: for each output tile, multiply and finish.
 template <typename Config, InputCase kInput>
 class Consumer {
@@ -55,10 +60,9 @@ class Consumer {
   BLOCKGEMM_DEVICE Consumer(const MultiplyParams& params, uint8_t* shared, uint32_t warpgroup)
       : params_(params), shared_(shared), warpgroup_(warpgroup), loop_(params, shared, warpgroup) {}
 
-  BLOCKGEMM_DEVICE void Run() {
+  BLOCKGEMM_DEVICE void Run(OutputTiles<Config> tiles) {
     int turn = 0;
-    if (params_.k_split > 1 && SumsLieApart()) ArriveAtCluster();
-    ForEachOutputTile<Config>(params_, [&](const OutputTile& tile) {
+    tiles.ForEach([&](const OutputTile& tile) {
       // Two buffers, as a fast warp may start the next tile while a slow one still finishes.
       Factors& factors =
           reinterpret_cast<Factors*>(shared_ + WgmmaShared::kBarrierBytes)[warpgroup_ * 2 + turn];
@@ -69,7 +73,7 @@ class Consumer {
       } else {
         RequestRowMultipliers(tile, factors);
       }
-      loop_.Run(params_.prepare.k_tiles - Part(), Parts());
+      loop_.Run(Part(), Parts());
       WaitForOwnCopies();
       if constexpr (kSwapped) {
         FinishSwapped(tile, factors);
@@ -82,16 +86,15 @@ class Consumer {
       }
     });
     // A block's barriers must outlive its partner's arrivals.
-    if (params_.paired) SyncCluster();
+    if (IsPaired<Config>(params_)) SyncCluster();
   }
 
  private:
   BLOCKGEMM_DEVICE static uint32_t Thread() { return threadIdx.x % kWarpgroup; }
-  BLOCKGEMM_DEVICE int Part() const { return SplitRank(params_) * kDepth + warpgroup_ % kDepth; }
-  BLOCKGEMM_DEVICE int Parts() const { return kDepth * params_.k_split; }
-  BLOCKGEMM_DEVICE bool SumsLieApart() const {
-    return params_.partial_sums != Config::kShared.first_stage;
+  BLOCKGEMM_DEVICE int Part() const {
+    return SplitRank<Config>(params_) * kDepth + warpgroup_ % kDepth;
   }
+  BLOCKGEMM_DEVICE int Parts() const { return kDepth * params_.k_split; }
 
   BLOCKGEMM_DEVICE int FirstToken() const { return kSwapped ? warpgroup_ * kTokens : 0; }
 
@@ -243,7 +246,7 @@ class Consumer {
   // sums to the block that owns them.
   BLOCKGEMM_DEVICE void FinishParts(const OutputTile& tile, const Factors& factors) const {
     const int split = params_.k_split;
-    const int rank = SplitRank(params_);
+    const int rank = SplitRank<Config>(params_);
     const int octets = CeilDiv<uint32_t>(tile.tokens.tokens, 8);
     // [own octet][row group][part][thread]
     const int octet_stride = Config::kConsumers * split * kWarpgroup;
@@ -311,7 +314,7 @@ class Consumer {
 
   // Sums that take the place of the stages must wait until nobody reads those.
   BLOCKGEMM_DEVICE void AwaitRoomForSums(bool in_cluster) const {
-    if (!SumsLieApart()) {
+    if (!SumsLieApart<Config>(params_)) {
       SyncThreads(kConsumerBarrier, kThreads);
       if (in_cluster) ArriveAtCluster();
     }
@@ -349,20 +352,24 @@ __global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking
   const Ring<Config> ring(wgmma_shared, params.stages);
   const int warp = Warp();
   if constexpr (Config::kTile.fused) PrefetchWeights(params.prepare.prefetch);
-  ring.InitBarriers(warp, params.paired);
+  ring.InitBarriers(warp, IsPaired<Config>(params));
+  const OutputTiles<Config> tiles(params);
   __syncthreads();
-  if (params.paired) SyncCluster();
-  AwaitTiles(params);
+  if (IsPaired<Config>(params)) SyncCluster();
+  // The block can now take partial sums. The producers say so too, and do not leave it to their
+  // exit: a consumer that passes an exit, even one that it does not take, stops there until all
+  // have arrived.
+  if (params.k_split > 1 && SumsLieApart<Config>(params)) ArriveAtCluster();
 
   const int producer = warp - Config::kConsumers * 4;
   if (producer >= 0) {
     if constexpr (Config::kBorrowsRegisters) ShrinkRegisters<Config::kConsumers == 2 ? 24 : 32>();
-    if (producer == 0) ProduceWeights(params, ring);
-    if (producer == 1 && !Config::kTile.fused) ProduceOperands(params, ring);
+    if (producer == 0) ProduceWeights(params, ring, tiles);
+    if (producer == 1 && !Config::kTile.fused) ProduceOperands(params, ring, tiles);
   } else {
     if constexpr (Config::kBorrowsRegisters) GrowRegisters<Config::kConsumers == 2 ? 240 : 112>();
     Consumer<Config, InputCase{kCaseIndex}>(params, wgmma_shared, static_cast<uint32_t>(warp) / 4)
-        .Run();
+        .Run(tiles);
   }
 }
 

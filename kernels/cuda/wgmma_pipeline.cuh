@@ -1,9 +1,8 @@
-// What the wgmma kernel's producers and consumers share: the walk over output tiles, and the ring
-// of stages in shared memory.
+// The wgmma kernel's ring of stages in shared memory, and the two warps that fill it.
 #pragma once
 
 #include "kernels/cuda/hopper.cuh"
-#include "kernels/gpu/groups.cuh"
+#include "kernels/cuda/wgmma_walk.cuh"
 #include "kernels/gpu/params.h"
 #include "kernels/gpu/tiles.h"
 
@@ -12,7 +11,6 @@ namespace blockgemm::gpu {
 // Named barriers; 0 is __syncthreads.
 inline constexpr int kConsumerBarrier = 1;
 inline constexpr int kWarpgroupBarrier = 2;  // And the next three.
-inline constexpr int kTurnBarrier = 6;       // And the next.
 
 template <Packing kPackingValue, Unit kUnitValue, int kTileIndex>
 struct WgmmaConfig {
@@ -27,45 +25,6 @@ struct WgmmaConfig {
   static constexpr bool kBorrowsRegisters = kTile.borrows_registers();
 };
 
-// This block's place in its cluster, which either splits K or is a pair.
-BLOCKGEMM_DEVICE int SplitRank(const MultiplyParams& params) {
-  return params.paired ? 0 : RankInCluster();
-}
-
-BLOCKGEMM_DEVICE int PairRank() { return RankInCluster(); }
-
-struct OutputTile {
-  int row_tile;
-  int token_tile;
-  TokenTile tokens;
-};
-
-// A pair shares the wide operand: its blocks take adjacent rows, or, swapped, a tile's two halves
-// of the tokens. The second half may have none.
-template <typename Config, typename Visit>
-BLOCKGEMM_DEVICE void ForEachOutputTile(const MultiplyParams& params, Visit visit) {
-  const Walk& walk = params.walk;
-  // Not %clusterid, which is assembled as a float32 product and goes wrong past 12 million blocks.
-  const int cluster = static_cast<int>(blockIdx.x) / walk.cluster_blocks;
-#pragma unroll 1
-  for (int work = cluster; work < walk.work; work += walk.clusters) {
-    const int band = work / walk.band_work;
-    const int within = work - band * walk.band_work.value();
-    const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
-    const int row_unit = within / width;
-    const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
-    OutputTile tile{row_unit, token_tile, FindTokenTile(params.prepare.groups, token_tile)};
-    if (tile.tokens.tokens <= 0) continue;
-    if constexpr (Config::kTile.swapped) {
-      tile.tokens.first_row += PairRank() * Config::kTile.tokens;
-      tile.tokens.tokens -= PairRank() * Config::kTile.tokens;
-    } else if (params.paired) {
-      tile.row_tile = row_unit * 2 + PairRank();
-    }
-    visit(tile);
-  }
-}
-
 // One thread's position in the ring. A stage is full once both producers' bytes have landed, and
 // empty once every consumer, and in a pair each warp of the other block, has let go of it. Tiles
 // that stream count X on a barrier of its own, so that the weights can be waited for alone.
@@ -76,17 +35,14 @@ class Ring {
  public:
   BLOCKGEMM_DEVICE Ring(uint8_t* shared, int stages) : shared_(shared), stages_(stages) {}
 
-  // The instruction is slow and takes no lanes in parallel, so each warp does one stage.
+  // The instruction is slow and takes no lanes in parallel, so each consumer warp does one stage.
   BLOCKGEMM_DEVICE void InitBarriers(int warp, bool paired) const {
-    if (warp > kMaxStages || !ElectLane()) return;
+    if (warp >= kMaxStages || !ElectLane()) return;
     const uint32_t barrier = SharedAddress(shared_) + warp * 8;
-    if (warp == kMaxStages) {
-      InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
-    } else {
-      InitBarrier(barrier, Config::kTile.streams() ? 1 : 2);
-      if (kOperandsApart) InitBarrier(barrier + 2 * kMaxStages * 8, 1);
-      InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * (kWarpgroup + (paired ? 4 : 0)));
-    }
+    InitBarrier(barrier, Config::kTile.streams() ? 1 : 2);
+    if (kOperandsApart) InitBarrier(barrier + 2 * kMaxStages * 8, 1);
+    InitBarrier(barrier + kMaxStages * 8, Config::kConsumers * (kWarpgroup + (paired ? 4 : 0)));
+    if (warp == 0) InitBarrier(SharedAddress(shared_) + WgmmaShared::kSumsBarrier, 1);
     PublishBarriers();
   }
 
@@ -132,7 +88,8 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
   constexpr int kDepth = Config::kTile.depth;
   const int k_tiles = params.prepare.k_tiles;
 #pragma unroll 1
-  for (int first = SplitRank(params) * kDepth; first < k_tiles; first += kDepth * params.k_split) {
+  for (int first = SplitRank<Config>(params) * kDepth; first < k_tiles;
+       first += kDepth * params.k_split) {
     ring.WaitUntilEmpty();
     visit(first, kDepth == 1 ? 1 : min(kDepth, k_tiles - first));
     ring = ring.Next();
@@ -143,7 +100,8 @@ BLOCKGEMM_DEVICE void FillStages(const MultiplyParams& params, Ring<Config>& rin
 // complete in order, and X would have to wait behind all of them. A tile that streams keeps only a
 // few in flight at any time, and so may go on to fill its ring while X is not ready.
 template <typename Config>
-BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> ring) {
+BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> ring,
+                                     OutputTiles<Config> tiles) {
   constexpr WgmmaTile kTile = Config::kTile;
   constexpr WgmmaShared kShared = Config::kShared;
   constexpr int kRowGroups = kTile.row_groups;
@@ -153,7 +111,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
   int early_stages = params.early_stages;
   int spare_requests = params.stages_in_flight;
   Ring<Config> oldest = ring;
-  ForEachOutputTile<Config>(params, [&](const OutputTile& tile) {
+  tiles.ForEach([&](const OutputTile& tile) {
     const int first_block = tile.tokens.matrix * params.row_blocks;
     FillStages(params, ring, [&](int k_tile, int count) {
       if (early_stages-- == 0) WaitForPreviousKernel();
@@ -189,12 +147,13 @@ BLOCKGEMM_DEVICE void ProduceWeights(const MultiplyParams& params, Ring<Config> 
 }
 
 template <typename Config>
-BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config> ring) {
+BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config> ring,
+                                      OutputTiles<Config> tiles) {
   constexpr int kTileBytes = Config::kShared.x_tile_bytes;
   constexpr int kScaleBytes = Config::kShared.x_scale_bytes;
   const Operands& operands = params.prepare.operands;
   const bool takes_half = Config::kTile.swapped && params.paired;
-  ForEachOutputTile<Config>(params, [&](const OutputTile& tile) {
+  tiles.ForEach([&](const OutputTile& tile) {
     const int64_t first_tile = int64_t{tile.token_tile} * params.prepare.k_tiles;
     const auto index = [&](int k_tile) {
       return takes_half ? (first_tile + k_tile) * 2 + PairRank() : first_tile + k_tile;
@@ -205,7 +164,7 @@ BLOCKGEMM_DEVICE void ProduceOperands(const MultiplyParams& params, Ring<Config>
       const uint32_t stage = SharedAddress(ring.stage());
       const uint8_t* from = operands.values + index(k_tile) * kTileBytes;
       ArriveAndExpect(ring.operands_full(), count * (kTileBytes + kScaleBytes));
-      if (params.paired && !takes_half) {
+      if (IsPaired<Config>(params) && !takes_half) {
         const int half = count * kTileBytes / 2;
         BulkCopyToPair(stage + PairRank() * half, from + PairRank() * half, half,
                        ring.operands_full());

@@ -30,8 +30,9 @@ class ResidentTokens {
     const int token = team.index();
     WithPreparer<kCase>(prepare_, tile.first_row + token, token < tile.tokens, [&](auto preparer) {
       const Writer writer(*this, token, team.rank());
+      const RowScaler scaler = preparer.Scaler(tile.matrix);
       const uint32_t largest = preparer.Largest(reinterpret_cast<uint32_t*>(shared_), sync);
-      preparer.Write(largest, tile.matrix, writer, multipliers() + token);
+      preparer.Write(largest, scaler, writer, multipliers() + token);
     });
     PublishToWgmma();
     sync();

@@ -21,6 +21,17 @@ struct BlockScale {
   bool divides = false;
 };
 
+// 1 / value, rounded correctly from 2^-126 to below 2^126, which spares a GPU a division's branch.
+BLOCKGEMM_HOST_DEVICE float Reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+  return fmaf(guess, fmaf(-guess, value, 1.0F), guess);
+#else
+  return 1.0F / value;
+#endif
+}
+
 // As IEEE division for values from 2^-100 with a normal quotient, given the rounded `reciprocal`,
 // but without a GPU's branches: a fused multiply-add finds the first guess's residual. Smaller
 // values get the code zero either way.
@@ -39,13 +50,18 @@ BLOCKGEMM_HOST_DEVICE GlobalScale GivenScale(float value, ScaleKind kind) {
 BLOCKGEMM_HOST_DEVICE GlobalScale MeasuredScale(const Recipe& recipe, float largest) {
   const float max = InfoOf(recipe.element).max;
   const float nonzero = fmaxf(largest, PowerOfTwo(-100));
-  if (recipe.format == Format::kNvfp4) return GivenScale(2688.0F / nonzero, ScaleKind::kDivisor);
+  if (recipe.format == Format::kNvfp4) {
+    const float sixteenth = nonzero / 16;  // In Reciprocal's range.
+    const float divisor = Quotient(2688.0F / 16, sixteenth, Reciprocal(sixteenth));
+    return {divisor, Reciprocal(divisor)};
+  }
+  const float multiplier = Quotient(nonzero, max, 1.0F / max);
   if (recipe.format == Format::kFp8Channel) {
-    const float scale = fmaxf(largest / max, 1.0F / (448.0F * 512.0F));
+    const float scale = fmaxf(multiplier, 1.0F / (448.0F * 512.0F));
     return {scale, scale, true};
   }
   if (recipe.format != Format::kFp8Tensor) return {};
-  if (!recipe.power_of_two) return GivenScale(nonzero / max, ScaleKind::kMultiplier);
+  if (!recipe.power_of_two) return {Reciprocal(multiplier), multiplier};
   const int exponent = ExponentOf(max / nonzero);
   return {PowerOfTwo(exponent), PowerOfTwo(-exponent)};
 }
@@ -78,7 +94,10 @@ BLOCKGEMM_HOST_DEVICE BlockScale ScaleOfBlock(const Recipe& recipe, const Global
   if (recipe.format == Format::kNvfp4) {
     const float scale =
         RoundToGrid(global.encode * (largest * (1.0F / 6.0F)), InfoOf(Element::kE4M3));
-    return {scale == 0.0F ? 0.0F : 1.0F / (scale * (1.0F / global.encode)), scale};
+    // The least scale over the largest G is 2^-127, just short of Reciprocal's range.
+    const float lift = global.encode > 1.0F ? 2.0F : 1.0F;
+    const float encode = Reciprocal(scale * Reciprocal(global.encode) * lift) * lift;
+    return {scale == 0.0F ? 0.0F : encode, scale};
   }
   if (recipe.format == Format::kFp8Block) {
     float scale = Quotient(fmaxf(largest, 1e-4F), 448.0F, 1.0F / 448.0F);

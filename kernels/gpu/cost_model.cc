@@ -23,9 +23,11 @@ constexpr double kMultiprocessorRate = 97.5;
 // Of one 64-row block and tile of K.
 constexpr double kTensorPerTokenByte = 0.855;
 constexpr double kPromotePerToken = 0.867;
+constexpr double kPromotePairsPerToken = 0.45;
 constexpr double kScalePerToken = 1.04;
 constexpr double kSwappedPerRow = 0.146;
 constexpr double kFetch = 72.4;
+constexpr double kFetchUndecoded = 50;
 constexpr double kFold = 35.8;
 constexpr double kWidenFp4 = 98.6;
 constexpr double kWidenFp8 = 123;
@@ -39,6 +41,7 @@ constexpr double kOrdinaryExposed = 0.31;
 constexpr double kFoldExposed = 27.8;
 
 constexpr double kWgmmaStart = 1290;
+constexpr double kWalkStart = 300;
 constexpr double kStorePerToken = 2.43;
 constexpr double kPartsStart = 252;
 constexpr double kPartsPerToken = 1.53;
@@ -110,12 +113,14 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   const BlockLayout layout = LayoutOf(PackingOf(problem.shape.format));
   const bool fp4 = layout.row_words == 4;
   const bool bf16 = variant.unit == Unit::kBf16;
-  const double decode = bf16 ? (fp4 ? kWidenFp4 : kWidenFp8) : (fp4 ? kFold : 0);
+  const double decode =
+      bf16 ? kFetch + (fp4 ? kWidenFp4 : kWidenFp8) : (fp4 ? kFetch + kFold : kFetchUndecoded);
   const bool scales_by_token = layout.float_scale && !tile.swapped;
-  const double promote = (bf16 && !layout.float_scale ? 0 : kPromotePerToken) +
+  const double add = fp4 ? kPromotePairsPerToken : kPromotePerToken;
+  const double promote = (bf16 && !layout.float_scale ? 0 : add) +
                          (scales_by_token ? kScalePerToken : 0) +
                          (tile.swapped ? kSwappedPerRow : 0);
-  const double ordinary = kFetch + decode + promote * tile.width();
+  const double ordinary = decode + promote * tile.width();
   const double tensor = kTensorPerTokenByte * tile.width() * SizeOf(variant.unit);
   const double x_bytes = tile.fused ? 0 : tile.depth * tile.tokens * kTileK * SizeOf(variant.unit);
   const double weight_bytes = tile.blocks() * layout.bytes();
@@ -153,7 +158,8 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const Schedule& sch
   return {prepare - stalled +
               steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
-          tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2), ends + stalled, 1 / waves,
+          tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2),
+          ends + stalled + (rounds > 1 ? kWalkStart : 0), 1 / waves,
           1 - (waves - 1) * resident * usable / tiles};
 }
 

@@ -25,7 +25,7 @@ struct Fragment {
   static constexpr int kPieces = kLayout.row_words / 2;
   static constexpr int kRowScales = kLayout.row_scales;
   static constexpr bool kFloatScale = kLayout.float_scale;
-  static constexpr bool kSwizzled = kLayout.swizzled();
+  static constexpr bool kSwizzled = kLayout.swizzled;
   static constexpr int kBlockBytes = kLayout.bytes();
 
   uint32_t words[kPieces * 4];
@@ -123,10 +123,6 @@ struct Decoder {
         WidenFp8(fragment.Word(row, 2 * j), fragment.Word(row, 2 * j + 1), i, e5m2 ? 2 : 3),
         PowerOfTwoBf16x2(e5m2 ? 112 : 120));
   }
-
-  BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<kPacking>& fragment, int row, int j, int i) const {
-    return fragment.Word(row, 2 * j + i);
-  }
 };
 
 template <>
@@ -161,18 +157,21 @@ requires(kPacking == Packing::kMxfp4 ||
                           PowerOfTwoBf16x2(126) - fragment.ScaleByte(row) * InBothHalves(1 << 7));
   }
 
-  // Folds the block scale in: the eight magnitudes, times 2^(6 - drop), form a table of E4M3 bytes
-  // that the codes index through one byte permute. A second permute gathers the signs.
+  // Folds the block scale in: the eight magnitudes, negated and times 2^(6 - drop), form a table of
+  // E4M3 bytes that the codes index through one byte permute. In a second, a code's sign bit turns
+  // the lookup into zero, so that it finds the positive ones. A multiply-add then clears their
+  // signs, and spares the integer pipe, which sets the pace.
   BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<Packing::kMxfp4>& fragment, int row, int j,
                                  int i) const {
     const uint32_t drop = fragment.ScaleByte(row);
+    const uint32_t low = 0xECE8E080 - drop * 0x08080800;
+    const uint32_t high = 0xFCF8F4F0 - drop * 0x08080808;
+    // Always 0x40404040. As a constant it would be loaded anew for every permute.
+    const uint32_t half_signs = high >> 1 & 0x40404040;
     const uint32_t word = fragment.Word(row, j);
-    const uint32_t codes = word & 0x77777777;
-    const uint32_t magnitudes =
-        Permute(0x6C686000 - drop * 0x08080800, 0x7C787470 - drop * 0x08080808,
-                i == 0 ? codes : HighHalf(codes));
-    const uint32_t signs = Permute(word << 4, word, 0x5140 + i * 0x2222);
-    return magnitudes | (signs & 0x80808080);
+    const auto half = [&](uint32_t nibbles) { return i == 0 ? nibbles : HighHalf(nibbles); };
+    return Permute(low, high, half(word & 0x77777777)) -
+           2 * Permute(half_signs, half_signs, half(word));
   }
 };
 

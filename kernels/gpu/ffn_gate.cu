@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
       JoinCallScale(prepare, team, largest);
     } else if (exists) {
       preparer.Write(
-          largest, route.group.matrix,
+          largest, preparer.Scaler(route.group.matrix),
           WriterFor<kForm, InputCase{kCaseIndex}>(prepare, route.group, route.row, team.rank()),
           prepare.operands.multipliers + route.row);
     }

@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kFfnThreads, SortingBlocks(kForm, InputCase{kC
       census.FindGroups(id, group, route.group);
       route.row = group.first_row + places[own];
       preparer.Write(
-          largest, id,
+          largest, preparer.Scaler(id),
           WriterFor<kForm, InputCase{kCaseIndex}>(prepare, group, route.row, team.rank()),
           prepare.operands.multipliers + route.row);
     }

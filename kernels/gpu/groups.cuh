@@ -16,14 +16,17 @@ BLOCKGEMM_DEVICE int SumUpToLane(int value) {
   return value;
 }
 
+BLOCKGEMM_DEVICE Group EvenGroup(const Groups& groups, int matrix) {
+  const int rows = groups.even_rows.value();
+  return {matrix, rows, matrix * rows, matrix * groups.even_tiles.value()};
+}
+
 // The group that holds tile `index` if kByTile, else row `index`. Past the last of uneven groups it
 // has no rows.
 template <bool kByTile>
 BLOCKGEMM_DEVICE Group FindGroup(const Groups& groups, int index) {
   if (__builtin_expect(groups.rows == nullptr, true)) {
-    const int matrix = index / (kByTile ? groups.even_tiles : groups.even_rows);
-    const int rows = groups.even_rows.value();
-    return {matrix, rows, matrix * rows, matrix * groups.even_tiles.value()};
+    return EvenGroup(groups, index / (kByTile ? groups.even_tiles : groups.even_rows));
   }
   int rows_before = 0;
   int tiles_before = 0;
@@ -43,12 +46,19 @@ BLOCKGEMM_DEVICE Group FindGroup(const Groups& groups, int index) {
   return {0, 0, 0, index};
 }
 
-BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
-  if (groups.tiles != nullptr) return groups.tiles[tile];
-  const Group group = FindGroup<true>(groups, tile);
+BLOCKGEMM_DEVICE TokenTile TileOfGroup(const Groups& groups, const Group& group, int tile) {
   const int skipped = (tile - group.first_tile) * groups.tile_tokens.value();
   return {group.matrix, group.first_row + skipped,
           min(group.rows - skipped, groups.tile_tokens.value())};
+}
+
+BLOCKGEMM_DEVICE TokenTile EvenTokenTile(const Groups& groups, int tile) {
+  return TileOfGroup(groups, EvenGroup(groups, tile / groups.even_tiles), tile);
+}
+
+BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
+  if (groups.tiles != nullptr) return groups.tiles[tile];
+  return TileOfGroup(groups, FindGroup<true>(groups, tile), tile);
 }
 
 // Before multiply looks for a tile. In a feed-forward layer the next kernel is ours too, and may

@@ -35,9 +35,8 @@ class RowWriter {
 
   BLOCKGEMM_DEVICE RowWriter(const Operands& operands, int k_tiles, int64_t row, int chunk)
       : values_(reinterpret_cast<uint4*>(operands.values + row * Bf16RowPitch(k_tiles)) +
-                (operands.block_scales != nullptr
-                     ? chunk
-                     : (chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3))),
+                (operands.meets_swizzled ? chunk
+                                         : (chunk & ~15) | (chunk & 3) << 2 | (chunk >> 2 & 3))),
         scales_(operands.block_scales + row * k_tiles + (chunk >> 4)),
         writes_scales_(operands.block_scales != nullptr && (chunk & 15) == 0) {}
 

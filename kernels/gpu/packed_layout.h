@@ -10,8 +10,8 @@
 // k in a dot product is free if X agrees, so a lane can own whole scale blocks; and with adjacent
 // rows it ends up with adjacent outputs, which it stores as one word.
 //
-// With a float32 block scale the codes are swizzled instead: laid out as operands.cuh's E4M3 tiles,
-// with a warp's even rows before its odd ones, so that wgmma can take them from shared memory.
+// FP8 without one-byte scales is swizzled instead: laid out as operands.cuh's E4M3 tiles, with a
+// warp's even rows before its odd ones, so that wgmma can take it from shared memory.
 //
 //   codes   [warp 4][row 2][g 8][unit (4i + j) ^ g][t 4][4 bytes]    k = 32t + 8j + 4i and on
 //
@@ -88,6 +88,7 @@ struct BlockLayout {
   int row_words;     // 32-bit words that hold a lane's values of one row.
   int row_scales;    // One-byte scales over them.
   bool float_scale;  // One float32, padded so that every block starts on a line of the cache.
+  bool swizzled;
 
   BLOCKGEMM_HOST_DEVICE constexpr int warp_code_bytes() const { return kLanes * 2 * row_words * 4; }
   BLOCKGEMM_HOST_DEVICE constexpr int code_bytes() const { return 4 * warp_code_bytes(); }
@@ -103,30 +104,27 @@ struct BlockLayout {
     return code_bytes() + (warp * kLanes + lane) * 2 * row_scales;
   }
 
-  BLOCKGEMM_HOST_DEVICE constexpr bool swizzled() const { return float_scale; }
-
   // Where word `word` of a lane's row 0 or 1 stands among the words that it loads. Unswizzled FP8
   // is arranged so that each 16-byte piece is the A fragment of one FP8 instruction as it is.
   BLOCKGEMM_HOST_DEVICE constexpr int WordIndex(int row, int word) const {
     if (row_words == 4) return row * 4 + word;
     const int unit = word % 2 * 4 + word / 2;
-    return swizzled() ? row * 8 + unit : unit * 2 + row;
+    return swizzled ? row * 8 + unit : unit * 2 + row;
   }
 
   // Within a warp's codes, of word `word` of values 32t to 32t + 31 in row 2g + `row`.
   constexpr int WordOffset(int g, int t, int row, int word) const {
     const int index = WordIndex(row, word);
-    if (swizzled()) return (row * 8 + g) * kTileK + (index % 8 ^ g) * 16 + t * 4;
+    if (swizzled) return (row * 8 + g) * kTileK + (index % 8 ^ g) * 16 + t * 4;
     return (index / 4 * kLanes + g * 4 + t) * 16 + index % 4 * 4;
   }
 };
 
 BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutOf(Packing packing) {
-  packing = Blocked(packing);
-  if (packing == Packing::kMxfp4) return {4, 1, false};
-  if (packing == Packing::kNvfp4) return {4, 2, false};
-  if (packing == Packing::kMxfp8) return {8, 1, false};
-  return {8, 0, packing == Packing::kFp8Block};
+  if (Blocked(packing) == Packing::kMxfp4) return {4, 1, false, false};
+  if (Blocked(packing) == Packing::kNvfp4) return {4, 2, false, false};
+  if (Blocked(packing) == Packing::kMxfp8) return {8, 1, false, false};
+  return {8, 0, packing == Packing::kFp8Block, !IsPlain(packing)};
 }
 
 inline constexpr int kPlainRows = 128;

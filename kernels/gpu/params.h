@@ -47,6 +47,7 @@ struct Operands {
   uint8_t* values;
   float* block_scales;  // One per token and tile of K, for weights with float32 block scales.
   float* multipliers;   // [m]; NaN for a row that is not finite.
+  bool meets_swizzled;  // Weights, against which rows keep the order of their chunks.
 };
 
 // What prepare is compiled for. Aligned bf16 rows have code of their own for each format's usual
@@ -125,6 +126,9 @@ struct FinishParams {
 // The order of the wgmma kernel's work: down N within a band of token tiles, band after band. The
 // blocks that run together then share their weights and their X in L2.
 struct Walk {
+  // One round of even groups needs no walk, which takes half a microsecond: the grid is then
+  // [token tile][row tile or pair][block of a cluster].
+  bool by_grid;
   int work;      // Output tiles, or pairs of them.
   int clusters;  // They take the pieces of work in turn.
   Divisor cluster_blocks;

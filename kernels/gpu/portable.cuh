@@ -148,13 +148,14 @@ BLOCKGEMM_DEVICE void RunFused(const MultiplyParams& params, const TokenTile& ti
       values + prepare.groups.tile_tokens.value() * Bf16RowPitch(prepare.k_tiles);
   const Operands operands{
       values, Fragment<kPacking>::kFloatScale ? reinterpret_cast<float*>(scales) : nullptr,
-      multipliers};
+      multipliers, Fragment<kPacking>::kSwizzled};
   const Team team{prepare.row_warps_log2};
   const int token = team.index();
   const auto finish_preparing = [&](auto preparer) {
     const RowWriter writer(operands, prepare.k_tiles, token, team.rank());
+    const RowScaler scaler = preparer.Scaler(tile.matrix);
     const uint32_t largest = preparer.Largest(warp_maxima);
-    preparer.Write(largest, tile.matrix, writer, multipliers + token);
+    preparer.Write(largest, scaler, writer, multipliers + token);
   };
   const auto multiply = [&](PortableWarp<kPacking, kTileIndex>& warp) {
     __syncthreads();

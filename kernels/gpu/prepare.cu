@@ -19,8 +19,9 @@ __global__ void __launch_bounds__(kThreads, kForm == OperandForm::kCodes ? 3 : 4
     PrefetchWeights(params.prefetch);
     const Group group = FindGroup<false>(params.groups, row);
     const auto writer = WriterFor<kForm, InputCase{kCaseIndex}>(params, group, row, team.rank());
+    const RowScaler scaler = preparer.Scaler(group.matrix);
     const uint32_t largest = preparer.Largest(shared);
-    preparer.Write(largest, group.matrix, writer, params.operands.multipliers + row, blockIdx.y,
+    preparer.Write(largest, scaler, writer, params.operands.multipliers + row, blockIdx.y,
                    params.slices);
   });
 }

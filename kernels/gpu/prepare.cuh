@@ -48,7 +48,8 @@ BLOCKGEMM_DEVICE int RowOf(const Team& team) {
 // Memory would otherwise idle until multiply is under way. Streams are dealt to the blocks first,
 // so that all multiprocessors share the work of asking.
 BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
-  const int64_t stream = int64_t{Warp() * gridDim.y + blockIdx.y} * gridDim.x + blockIdx.x;
+  const uint32_t line = (Warp() * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y;
+  const int64_t stream = int64_t{line} * gridDim.x + blockIdx.x;
   if (stream < prefetch.streams && Lane() == 0) {
     PrefetchToL2(prefetch.first + stream * prefetch.stride, prefetch.bytes);
   }
@@ -69,19 +70,31 @@ BLOCKGEMM_DEVICE int RowShift(const Recipe& recipe, uint32_t largest_bits) {
   return min(8 - exponent, 126);
 }
 
-// `largest` is the row's. X that arrives as codes has only the scale that it was given.
-BLOCKGEMM_DEVICE GlobalScale RowScale(const PrepareParams& params, const Recipe& recipe, int matrix,
-                                      float largest, bool has_codes) {
-  const FormatInfo format = InfoOf(recipe.format);
-  if (!recipe.quantizes || (!format.has_global_scale && format.block_k != 0)) return {};
-  if (recipe.source == ScaleSource::kGiven) {
-    const float* scales = params.given_scales;
-    return GivenScale(scales == nullptr ? params.given_scale : scales[matrix], params.given_kind);
+// Finds a row's global scale. All that does not depend on the row is done on construction, which
+// can so hide behind the row's loads. X that arrives as codes has only the scale that it was given.
+class RowScaler {
+ public:
+  BLOCKGEMM_DEVICE RowScaler(const PrepareParams& params, const Recipe& recipe, float given,
+                             bool has_codes) {
+    const FormatInfo format = InfoOf(recipe.format);
+    if (!recipe.quantizes || (!format.has_global_scale && format.block_k != 0)) return;
+    if (recipe.source == ScaleSource::kGiven) {
+      known_ = GivenScale(given, params.given_kind);
+    } else if (!has_codes && recipe.source == ScaleSource::kCall) {
+      known_ = MeasuredScale(recipe, FloatFromBits(*params.call_largest));
+    } else {
+      measures_ = !has_codes;
+    }
   }
-  if (has_codes) return {};
-  if (recipe.source == ScaleSource::kCall) largest = FloatFromBits(*params.call_largest);
-  return MeasuredScale(recipe, largest);
-}
+
+  BLOCKGEMM_DEVICE GlobalScale ScaleOf(const Recipe& recipe, uint32_t largest_bits) const {
+    return measures_ ? MeasuredScale(recipe, FloatFromBits(largest_bits)) : known_;
+  }
+
+ private:
+  GlobalScale known_;
+  bool measures_ = false;
+};
 
 BLOCKGEMM_DEVICE float RowMultiplier(const GlobalScale& global, int shift, uint32_t largest_bits) {
   return largest_bits < kInfinityBits ? global.decode * PowerOfTwo(-shift)
@@ -162,14 +175,20 @@ class RowPreparer {
     return team_.Max(largest, shared, sync);
   }
 
+  BLOCKGEMM_DEVICE RowScaler Scaler(int matrix) const {
+    // A team without a row may be past the last matrix.
+    const float* scales = params_.given_scales;
+    const float given = scales == nullptr || chunks_ == 0 ? params_.given_scale : scales[matrix];
+    return {params_, Assume(kCase, params_.recipe), given, has_codes()};
+  }
+
   // Writes turns `slice`, `slice + slices` and so on, and the multiplier along with turn 0.
   template <typename Writer>
-  BLOCKGEMM_DEVICE void Write(uint32_t largest, int matrix, const Writer& writer, float* multiplier,
-                              int slice = 0, int slices = 1) {
+  BLOCKGEMM_DEVICE void Write(uint32_t largest, const RowScaler& scaler, const Writer& writer,
+                              float* multiplier, int slice = 0, int slices = 1) {
     if (chunks_ == 0) return;
     const Recipe recipe = Assume(kCase, params_.recipe);
-    const GlobalScale global =
-        RowScale(params_, recipe, matrix, FloatFromBits(largest), has_codes());
+    const GlobalScale global = scaler.ScaleOf(recipe, largest);
     const int shift = RowShift(recipe, largest);
     if (team_.rank() == 0 && slice == 0) {
       float value = RowMultiplier(global, shift, largest);

@@ -22,8 +22,8 @@ constexpr int kPrefetchSoonerBytes = 4000 << 10;  // When it is fused, or follow
 constexpr int kPrefetchShortBytes = 2000 << 10;
 constexpr int kPrefetchFraction = 4;
 constexpr int kPrefetchLessPerValue = 4;
-// What one multiprocessor reads while prepare runs.
-constexpr int kEarlyBytes = 64 << 10;
+// The weights that a multiprocessor asks for ahead of X, which has to queue behind them.
+constexpr int kEarlyBytes = 16 << 10;
 // How much of X stays in L2 while the weights stream past.
 constexpr int kBandBytes = 16384 << 10;
 
@@ -167,7 +167,11 @@ Launch ArrangeWgmma(const Device& device, const Variant& variant, const Schedule
       one_wave || (listed ? expert_tiles == 1 : schedule.token_tiles <= groups.count);
   params.persistent = schedule.persistent;
   params.paired = variant.paired;
-  return {.grid = dim3(schedule.blocks), .cluster = schedule.cluster};
+  params.walk.by_grid = one_wave && !uneven;
+  const dim3 by_tile(schedule.cluster, params.walk.work / schedule.token_tiles,
+                     schedule.token_tiles);
+  return {.grid = params.walk.by_grid ? by_tile : dim3(schedule.blocks),
+          .cluster = schedule.cluster};
 }
 
 }  // namespace
@@ -222,11 +226,11 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                            Divisor(schedule.tile_tokens),
                            grouping.tiles};
   params.prepare.prefetch = FirstWeights(device, variant, params);
-  params.prepare.operands = {scratch + workspace.values,
-                             LayoutOf(packing).float_scale
-                                 ? reinterpret_cast<float*>(scratch + workspace.block_scales)
-                                 : nullptr,
-                             reinterpret_cast<float*>(scratch + Workspace::kMultipliers)};
+  params.prepare.operands = {
+      scratch + workspace.values,
+      LayoutOf(packing).float_scale ? reinterpret_cast<float*>(scratch + workspace.block_scales)
+                                    : nullptr,
+      reinterpret_cast<float*>(scratch + Workspace::kMultipliers), LayoutOf(packing).swizzled};
 
   Launch launch = variant.family == Family::kWgmma
                       ? ArrangeWgmma(device, variant, schedule, packing, params)

@@ -121,7 +121,7 @@ inline constexpr std::array<WgmmaTile, 31> kWgmmaTiles = {{
 
 constexpr bool IsCompiled(const WgmmaTile& tile, Packing packing, Unit unit) {
   if (IsPlain(packing)) return false;
-  if (tile.swapped) return unit == Unit::kE4M3 && LayoutOf(packing).swizzled();
+  if (tile.swapped) return unit == Unit::kE4M3 && LayoutOf(packing).float_scale;
   if (unit == Unit::kE4M3) return HasE4M3Decoder(packing);
   // bf16 fragments and a second set of sums do not both fit in registers at the larger sizes.
   const int most_tokens = tile.consumers() > 2 ? 32 : tile.borrows_registers() ? 128 : 64;

@@ -92,8 +92,6 @@ BLOCKGEMM_DEVICE uint32_t PackF16x2(float low, float high) {
   return bits(low) | bits(high) << 16;
 }
 
-BLOCKGEMM_DEVICE float Reciprocal(float value) { return 1.0F / value; }
-
 BLOCKGEMM_DEVICE float WidenF16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
 // In software, since gfx942's own FP8 is another type.

@@ -143,6 +143,19 @@ TEST(Recipes, AnFp8BlockScaleIsAnExactQuotientForEveryMantissa) {
   }
 }
 
+TEST(Recipes, MeasuredScalesAreExactQuotientsForEveryMantissa) {
+  const Recipe nvfp4 = DefaultRecipe(Format::kNvfp4);
+  Recipe e5m2 = DefaultRecipe(Format::kFp8Tensor);
+  e5m2.element = Element::kE5M2;
+  for (const float binade : {0x1p-100F, 0x1p127F}) {
+    for (uint32_t mantissa = 0; mantissa < 1U << 23; ++mantissa) {
+      const float largest = FloatFromBits(BitsOf(binade) | mantissa);
+      ASSERT_EQ(MeasuredScale(nvfp4, largest).encode, 2688.0F / largest) << largest;
+      ASSERT_EQ(MeasuredScale(e5m2, largest).decode, largest / 57344.0F) << largest;
+    }
+  }
+}
+
 TEST(Recipes, MeasuredScales) {
   Recipe ms_amp = DefaultRecipe(Format::kFp8Tensor);
   ms_amp.power_of_two = true;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <iterator>
 #include <set>
 #include <string_view>
@@ -187,6 +188,22 @@ TEST(Accuracy, ExtremeMagnitudes) {
   for (const float w : {0x1p-27F, 0x1p27F}) {
     for (const float x : {0x1p-27F, 0x1p27F}) {
       CheckData({5, 40, 296}, Values::kNormal, Demand::kFrobenius, w, x);
+    }
+  }
+}
+
+// The worst case of FP8 units: each term after the first is just too small to join their sum.
+TEST(Accuracy, SmallTermsBehindALargeOne) {
+  constexpr int64_t kK = 1024;
+  std::vector<float> x;
+  for (int binades = 11; binades <= 16; ++binades) {
+    x.push_back(1);
+    x.insert(x.end(), kK - 1, std::ldexp(1.875F, -binades));
+  }
+  for (const WeightShape& shape : EveryKind(8, kK)) {
+    const Subject subject(Ones(shape));
+    for (const Recipe& recipe : LegalRecipes(shape.format)) {
+      subject.Check(CallOf(shape, {recipe}, x), Demand::kBounds);
     }
   }
 }

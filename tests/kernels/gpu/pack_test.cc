@@ -32,7 +32,7 @@ double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row
   const int64_t g = lane / 4;
   const uint8_t code =
       nibbles ? CodeAt(Element::kE2M1, codes + row % 2 * 512, own)
-      : float_scale
+      : row_scales == 0
           ? block[((warp * 2 + row % 2) * 8 + g) * 128 + (unit ^ g) * 16 + lane % 4 * 4 + own % 4]
           : codes[unit / 2 * 512 + (unit % 2 * 2 + row % 2) * 4 + own % 4];
 

@@ -79,8 +79,6 @@ inline uint32_t PackF16x2(float low, float high) {
   return EncodeF16(low) | uint32_t{EncodeF16(high)} << 16;
 }
 
-inline float Reciprocal(float value) { return 1.0F / value; }
-
 inline float WidenF16(uint16_t bits) { return DecodeF16(bits); }
 
 inline uint32_t PackE4M3x4(const float* values) {
