@@ -1,14 +1,15 @@
 // The Hopper multiply.
 //
-// wgmma takes A from registers and B from shared memory, and only B's width is free. So the weights
-// are A: they pass through registers, where they are decoded, and the tokens are B, 8 to 256 wide.
-// Two producer warps feed a ring of stages with plain bulk copies; packing and prepare have already
-// put both operands in shared-memory order, so no tensor maps are needed.
+// wgmma takes A from registers or shared memory and B from shared memory, and only B's width is
+// free. So the weights are A, and the tokens are B, 8 to 256 wide. Weights that need decoding pass
+// through registers; FP8 goes to the units as it lies. Two producer warps feed a ring of stages
+// with plain bulk copies; packing and prepare have already put both operands in shared-memory
+// order, so no tensor maps are needed.
 //
 // Each consumer warpgroup owns 64 rows. While one decodes or adds, another keeps the tensor cores
-// busy. FP8 units carry only about 14 bits in their sums, so they start afresh for each 128 k and
-// the result is promoted: added to float32 sums by ordinary instructions, with any float32 block
-// scales.
+// busy. FP8 units carry only about 14 bits in their sums, so they start afresh for each tile of K,
+// or pair of them, and the result is promoted: added to float32 sums by ordinary instructions, with
+// any float32 block scales.
 //
 // With float32 block scales, a lane applies one of X's for each of its tokens after every 128 k,
 // and with wide tiles shared memory cannot deliver so many. Swapped tiles take X as A and the
@@ -356,9 +357,9 @@ __global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking
   const OutputTiles<Config> tiles(params);
   __syncthreads();
   if (IsPaired<Config>(params)) SyncCluster();
-  // The block can now take partial sums. The producers say so too, and do not leave it to their
-  // exit: a consumer that passes an exit, even one that it does not take, stops there until all
-  // have arrived.
+  // The block can now take partial sums. The producers say so too, though their exit would count:
+  // after arriving, a consumer stops at any exit instruction, even one that it does not take, until
+  // all have arrived, and the producers would wait for it.
   if (params.k_split > 1 && SumsLieApart<Config>(params)) ArriveAtCluster();
 
   const int producer = warp - Config::kConsumers * 4;

@@ -9,6 +9,8 @@
 // every second tile.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/wgmma_stage.cuh"
 
 namespace blockgemm::gpu {
@@ -75,7 +77,7 @@ class MainLoop {
     k_tile_ += stride_;
   }
 
-  // Calls step(is second) for the first and second tile of each pair.
+  // Calls step(is_second) for the tiles two at a time, and promotes where that goes by pairs.
   template <typename Step>
   BLOCKGEMM_DEVICE void ForEachPair(Step step) {
 #pragma unroll 1
@@ -110,6 +112,7 @@ class MainLoop {
   }
 
   // The chunks share their fresh sums, so each takes both tiles of a pair before the next begins.
+  // That needs a ring of three stages, if there are so many tiles.
   BLOCKGEMM_DEVICE void RunPairsByChunk(Decoded& first) {
     static_assert(kChunks == 2);
     Decoded second;

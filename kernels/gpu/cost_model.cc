@@ -9,74 +9,74 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. Fitted to sweeps on an H100; docs/kernels.md says how.
-constexpr double kLaunch = 211;
-constexpr double kPrepareLaunch = 1280;
-constexpr double kPreparePerLateTile = 12.5;  // Of a row that is too long for its registers.
-constexpr double kPreparePerByte = 0.0000975;
-constexpr double kMemoryLatency = 54.5;
-constexpr double kMemoryRate = 3690;
-constexpr double kMmaMemoryRate = 2020;
-constexpr double kL2Rate = 64100;
-constexpr double kL2PerByte = 0.0000173;  // Its traffic takes power from the tensor cores.
-constexpr double kMultiprocessorRate = 97.5;
+constexpr double kLaunch = 754;
+constexpr double kPrepareLaunch = 1050;
+constexpr double kPreparePerLateTile = 9.52;  // Of a row that is too long for its registers.
+constexpr double kPreparePerByte = 0.0000255;
+constexpr double kMemoryLatency = 48.7;
+constexpr double kMemoryRate = 3970;
+constexpr double kMmaMemoryRate = 2650;
+constexpr double kL2Rate = 62600;
+constexpr double kL2PerByte = 0.0000381;  // Its traffic takes power from the tensor cores.
+constexpr double kMultiprocessorRate = 120;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.855;
-constexpr double kPromotePerToken = 0.867;
-constexpr double kPromotePairsPerToken = 0.45;
-constexpr double kScalePerToken = 1.04;
-constexpr double kSwappedPerRow = 0.146;
-constexpr double kFetch = 72.4;
-constexpr double kFetchUndecoded = 50;
-constexpr double kFold = 35.8;
-constexpr double kWidenFp4 = 98.6;
-constexpr double kWidenFp8 = 123;
-constexpr double kStageLatency = 3.65;
-constexpr double kChunkLatency = 2.28;
-constexpr double kScaleLatency = 60.8;
+constexpr double kTensorPerTokenByte = 0.99;
+constexpr double kPromotePerToken = 0.222;
+constexpr double kPromotePairsPerToken = 0.0917;
+constexpr double kScalePerToken = 1.16;
+constexpr double kSwappedPerRow = 0.0429;
+constexpr double kFetch = 60.9;
+constexpr double kFetchUndecoded = 94.9;
+constexpr double kFold = 34.4;
+constexpr double kWidenFp4 = 89.8;
+constexpr double kWidenFp8 = 114;
+constexpr double kStageLatency = 3.35;
+constexpr double kChunkLatency = 2.32;
+constexpr double kScaleLatency = 38.4;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.391;
-constexpr double kOrdinaryExposed = 0.31;
-constexpr double kFoldExposed = 27.8;
+constexpr double kLoneExposed = 0.109;
+constexpr double kOrdinaryExposed = 0.111;
+constexpr double kFoldExposed = 71.3;
 
-constexpr double kWgmmaStart = 1290;
-constexpr double kWalkStart = 300;
-constexpr double kStorePerToken = 2.43;
-constexpr double kPartsStart = 252;
-constexpr double kPartsPerToken = 1.53;
-constexpr double kClusterStart = 105;
-constexpr double kClusterPerBlock = 126;
-constexpr double kClusterPerToken = 9.78;
-constexpr double kPairStart = 701;
-constexpr double kRingFills = 1620;
-constexpr double kResidentStart = 781;
-constexpr double kResidentPerTile = 29.8;
-constexpr double kResidentPerFp4Tile = 12.4;
-constexpr double kResidentPerFp8BlockTile = 17;
+constexpr double kWgmmaStart = 891;
+constexpr double kWalkStart = 841;
+constexpr double kStorePerToken = 2.44;
+constexpr double kPartsStart = 20.5;
+constexpr double kPartsPerToken = 1.21;
+constexpr double kClusterStart = 352;
+constexpr double kClusterPerBlock = 82.4;
+constexpr double kClusterPerToken = 6.15;
+constexpr double kPairStart = 764;
+constexpr double kRingFills = 1180;
+constexpr double kResidentStart = 435;
+constexpr double kResidentPerTile = 27.8;
+constexpr double kResidentPerFp4Tile = 42.9;
+constexpr double kResidentPerFp8BlockTile = 19.3;
 
-constexpr double kMmaStart = 1840;
-constexpr double kMmaWiden = 194;
-constexpr double kMmaPerToken = 0.744;
-constexpr double kMmaLatency = 597;
-constexpr double kMmaMultiprocessorRate = 43.3;
-constexpr double kMmaPerPart = 0.385;
-constexpr double kFusedStart = 2.01;
-constexpr double kFusedPerTile = 1.13;
-constexpr double kFusedPerTurn = 179;
-constexpr double kFusedFp8Block = 13.5;
+constexpr double kMmaStart = 1700;
+constexpr double kMmaWiden = 175;
+constexpr double kMmaPerToken = 0.167;
+constexpr double kMmaLatency = 546;
+constexpr double kMmaMultiprocessorRate = 43.1;
+constexpr double kMmaPerPart = 0.373;
+constexpr double kFusedStart = 1.72;
+constexpr double kFusedPerTile = 1.07;
+constexpr double kFusedPerTurn = 34.8;
+constexpr double kFusedFp8Block = 8.52;
 
 // Of a warp alone on its scheduler.
-constexpr double kShortStart = 1310;
-constexpr double kShortPerStrip = 85.1;
-constexpr double kShortPerOctet = 95.2;
-constexpr double kShortPerPairedOctet = 75.7;
-constexpr double kShortPerFloatOctet = 247;
-constexpr double kShortPerNvfp4Octet = 397;
-constexpr double kShortPerQuad = 21;
-constexpr double kShortSharing = 0.623;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 124;
-constexpr double kShortPerWeightByte = 0.000206;
+constexpr double kShortStart = 221;
+constexpr double kShortPerStrip = 107;
+constexpr double kShortPerOctet = 19.2;
+constexpr double kShortPerPairedOctet = 30.3;
+constexpr double kShortPerFloatOctet = 35.4;
+constexpr double kShortPerNvfp4Octet = 448;
+constexpr double kShortPerQuad = 35.9;
+constexpr double kShortSharing = 0.534;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 83.7;
+constexpr double kShortPerWeightByte = 0.000186;
 
 // The time of activities that overlap, though never perfectly.
 double Overlap(std::initializer_list<double> times) {

@@ -15,7 +15,7 @@
 //
 //   codes   [warp 4][row 2][g 8][unit (4i + j) ^ g][t 4][4 bytes]    k = 32t + 8j + 4i and on
 //
-// A lane that loads whole units then owns values 8t to 8t + 7 of every 32. One scale covers all.
+// A lane that loads whole units then owns values 8t to 8t + 7 of every 32, under one scale.
 //
 // FP4 that is meant for Hopper's bf16 units is spread: each half of a word holds its four codes, a
 // to d, where a bf16 needs them or one shift away. Capitals are signs, digits the other bits.

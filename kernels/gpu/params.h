@@ -47,7 +47,7 @@ struct Operands {
   uint8_t* values;
   float* block_scales;  // One per token and tile of K, for weights with float32 block scales.
   float* multipliers;   // [m]; NaN for a row that is not finite.
-  bool meets_swizzled;  // Weights, against which rows keep the order of their chunks.
+  bool meets_swizzled;  // The weights are swizzled, so a row keeps the order of its chunks.
 };
 
 // What prepare is compiled for. Aligned bf16 rows have code of their own for each format's usual

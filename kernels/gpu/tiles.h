@@ -55,9 +55,8 @@ struct ShortTile {
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return strips * kWarpRows; }
 };
 
-inline constexpr std::array<ShortTile, 7> kShortTiles = {{
+inline constexpr std::array<ShortTile, 6> kShortTiles = {{
     {4, 1, 2},
-    {4, 1, 4},
     {4, 1, 6},
     {4, 2, 3},
     {4, 2, 4},
@@ -105,8 +104,8 @@ struct WgmmaTile {
 };
 
 // clang-format off
-inline constexpr std::array<WgmmaTile, 31> kWgmmaTiles = {{
-    {1, 4, 8, 1}, {2, 2, 8, 1}, {3, 1, 8, 1},
+inline constexpr std::array<WgmmaTile, 30> kWgmmaTiles = {{
+    {1, 4, 8, 1}, {2, 2, 8, 1},
     {1, 2, 16, 1}, {1, 4, 16, 1}, {3, 1, 16, 1}, {4, 1, 16, 1},
     {1, 2, 32, 1}, {1, 4, 32, 1}, {2, 2, 32, 1},
     {1, 2, 48, 1}, {3, 1, 48, 1},

@@ -73,6 +73,21 @@ TEST(Plan, EveryShapeHasTheSameTacticsAtEveryMAndEachFitsItsDevice) {
   }
 }
 
+// Its loop looks at a third stage before it lets go of the first.
+TEST(Plan, AWideMxfp4TileHasThreeStages) {
+  const Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 64, 6 * 128), 256);
+  int wide = 0;
+  for (const gpu::Variant& variant : gpu::Variants()) {
+    if (variant.family != gpu::Family::kWgmma || variant.unit != gpu::Unit::kE4M3 ||
+        gpu::kWgmmaTiles[variant.tile].chunks == 1 || !IsValid(Hopper(), variant, problem)) {
+      continue;
+    }
+    EXPECT_GE(gpu::Schedule(Hopper(), variant, problem, true).stages, 3) << variant.name;
+    ++wide;
+  }
+  EXPECT_GT(wide, 0);
+}
+
 // It prepares its own rows, and must still give a batch-invariant weight the bits of Gemm.
 TEST(Plan, ALayerHasEveryOrderAndNoFusedTactic) {
   for (const WeightShape& shape : EveryKind(4096, 512)) {
