@@ -64,6 +64,7 @@ BLOCKGEMM_DEVICE void GateRow(const GateParams& params, const Team& team, int64_
 template <OperandForm kForm, int kCaseIndex>
 __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
     GateAndPrepare(const __grid_constant__ GateParams params) {
+  constexpr InputCase kCase{kCaseIndex};
   __shared__ uint32_t maxima[kMostGateWarps];
   const PrepareParams& prepare = params.prepare;
   const Team team{prepare.row_warps_log2};
@@ -74,19 +75,18 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
   // No sooner, or the second multiply would crowd onto the multiprocessors that the first left
   // free.
   LetNextKernelStart();
-  if (exists) GateRow<InputCase{kCaseIndex}>(params, team, route.row);
+  if (exists) GateRow<kCase>(params, team, route.row);
   __syncthreads();
-  // The general case has no registers for more.
-  constexpr int kHeld = InputCase{kCaseIndex} == InputCase::kGeneral ? 2 : kHeldChunks;
-  WithPreparer<InputCase{kCaseIndex}, kHeld>(prepare, route.row, exists, [&](auto preparer) {
+  // The general case has no registers for more chunks, nor for reading codes, which never come.
+  constexpr int kHeld = kCase == InputCase::kGeneral ? 2 : kHeldChunks;
+  WithPreparer<kCase, kHeld, /*kMayBeCodes=*/false>(prepare, route.row, exists, [&](auto preparer) {
     const uint32_t largest = preparer.Largest(maxima);
     if (params.measures) {
       JoinCallScale(prepare, team, largest);
     } else if (exists) {
-      preparer.Write(
-          largest, preparer.Scaler(route.group.matrix),
-          WriterFor<kForm, InputCase{kCaseIndex}>(prepare, route.group, route.row, team.rank()),
-          prepare.operands.multipliers + route.row);
+      preparer.Write(largest, preparer.Scaler(route.group.matrix),
+                     WriterFor<kForm, kCase>(prepare, route.group, route.row, team.rank()),
+                     prepare.operands.multipliers + route.row);
     }
   });
 }

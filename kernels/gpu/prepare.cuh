@@ -318,14 +318,14 @@ class RowPreparer {
 };
 
 // Calls `body` with the RowPreparer that suits the input.
-template <InputCase kCase, int kHeld = kHeldChunks, typename Body>
+template <InputCase kCase, int kHeld = kHeldChunks, bool kMayBeCodes = true, typename Body>
 BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool exists, Body body) {
   if constexpr (kCase != InputCase::kGeneral) {
     body(RowPreparer<kCase, VectorReader<true, kHeld>>(params, row, exists));
   } else if (params.vectors) {
     body(RowPreparer<kCase, VectorReader<false, kHeld>>(params, row, exists));
   } else {
-    body(RowPreparer<kCase, GeneralReader>(params, row, exists));
+    body(RowPreparer<kCase, GeneralReader<kMayBeCodes>>(params, row, exists));
   }
 }
 

@@ -77,12 +77,13 @@ class VectorReader {
   bool is_bf16_;
 };
 
-// Any type at any alignment, and X that arrives quantized.
+// Any type at any alignment and, if it may, X that arrives quantized.
+template <bool kMayBeCodes>
 class GeneralReader {
  public:
   using Held = Chunk;
   static constexpr int kHeld = 1;
-  static constexpr bool kReadsCodes = true;
+  static constexpr bool kReadsCodes = kMayBeCodes;
 
   BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, int row, int chunk, bool exists)
       : params_(params), row_(row), first_(exists ? chunk * kChunkK : params.k) {}
@@ -90,7 +91,7 @@ class GeneralReader {
   BLOCKGEMM_DEVICE Held Load(int offset) const {
     const int first = first_ + offset * kChunkK;
     if (first >= params_.k) return {{}, 1.0F};
-    if (params_.quantized) return LoadCodes(first);
+    if (kReadsCodes && params_.quantized) return LoadCodes(first);
     Chunk chunk{{}, 1.0F};
 #pragma unroll
     for (int i = 0; i < kChunkK; ++i) {
