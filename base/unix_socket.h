@@ -3,10 +3,15 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstddef>
+#include <cstring>
 #include <string_view>
+
+#include "base/descriptor.h"
 
 namespace blockgemm {
 
@@ -40,5 +45,31 @@ struct DescriptorMessage {
                    .msg_control = control.data(),
                    .msg_controllen = control.size()};
 };
+
+// Does not wait.
+inline bool SendDescriptor(int socket, int descriptor) {
+  DescriptorMessage message;
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  control->cmsg_len = CMSG_LEN(sizeof(descriptor));
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(control), &descriptor, sizeof(descriptor));
+  return sendmsg(socket, &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) == 1;
+}
+
+// Waits if the socket is a blocking one. Invalid, with errno set, if no descriptor comes.
+inline FileDescriptor ReceiveDescriptor(int socket) {
+  DescriptorMessage message;
+  const ssize_t received = TEMP_FAILURE_RETRY(recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC));
+  if (received < 0) return FileDescriptor();
+  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  if (received == 0 || control == nullptr || control->cmsg_type != SCM_RIGHTS) {
+    errno = ECONNREFUSED;
+    return FileDescriptor();
+  }
+  int descriptor = -1;
+  std::memcpy(&descriptor, CMSG_DATA(control), sizeof(descriptor));
+  return FileDescriptor(descriptor);
+}
 
 }  // namespace blockgemm

@@ -48,6 +48,8 @@ std::vector<Recipe> RecipesOf(Format format) {
         add({.element = element, .source = ScaleSource::kGiven});
       }
       break;
+    case Format::kInt4:
+      break;
   }
   return recipes;
 }
@@ -56,6 +58,8 @@ std::vector<Format> ActivationFormats(Format weight_format) {
   if (weight_format == Format::kMxfp4) return {Format::kMxfp4, Format::kMxfp8};
   return {weight_format};
 }
+
+bool IsWeightOnly(Format format) { return static_cast<int>(format) >= kActivationFormatCount; }
 
 bool HasOptions(const ActivationRequest& request) {
   return request.format || request.element || request.rule || request.source ||
@@ -95,6 +99,11 @@ absl::StatusOr<Activation> Resolve(Format weight_format, const Activation& own,
     if (!HasOptions(request)) return Activation{};
     return Invalid(
         "activation: none quantizes nothing, so it takes no input_scale or other option");
+  }
+  if (IsWeightOnly(weight_format) && !HasOptions(request)) return Activation{};
+  if (IsWeightOnly(weight_format) || IsWeightOnly(request.format.value_or(weight_format))) {
+    return Invalid(
+        "activation: int4 is weight-only, so X is never quantized to it or for it; use none");
   }
   if (request.source && *request.source != ScaleSource::kGiven &&
       !request.input_scale.values.empty()) {
@@ -151,7 +160,13 @@ absl::StatusOr<ActivationRequest> ParseActivation(std::string_view text) {
   return request;
 }
 
-Recipe DefaultRecipe(Format format) { return RecipesOf(format).front(); }
+Recipe DefaultRecipe(Format format) { return LegalRecipes(format).front(); }
+
+Recipe RecipeOfWeight(const WeightShape& shape) {
+  Recipe recipe = DefaultRecipe(shape.format);
+  recipe.element = shape.element;
+  return recipe;
+}
 
 std::vector<Recipe> LegalRecipes(Format weight_format) {
   std::vector<Recipe> legal;
@@ -184,6 +199,9 @@ absl::StatusOr<Activation> ResolveCallActivation(const WeightSpec& weight,
 
 absl::StatusOr<Activation> ResolveQuantizedX(const WeightShape& weight, Format format,
                                              Element element, const GlobalScales& global_scale) {
+  if (IsWeightOnly(weight.format)) {
+    return Invalid("x.format: a weight in %s takes only a dense X", NameOf(weight.format));
+  }
   const std::vector<Format> legal = ActivationFormats(weight.format);
   if (std::ranges::find(legal, format) == legal.end()) {
     const auto append = [](std::string* out, Format each) { out->append(NameOf(each)); };

@@ -28,8 +28,11 @@ struct ActivationRequest {
 // "fp8_tensor:e5m2:pow2". An empty text asks for nothing.
 absl::StatusOr<ActivationRequest> ParseActivation(std::string_view text);
 
-// Q's defaults for a format, which is also how a dense weight of that format is quantized.
+// Q's defaults for a format. INT4's are weight-only.
 Recipe DefaultRecipe(Format format);
+
+// How a dense weight of a floating-point format is quantized.
+Recipe RecipeOfWeight(const WeightShape& shape);
 
 // Every Q that a weight of this format takes: the default first, weight-only last.
 std::vector<Recipe> LegalRecipes(Format weight_format);

@@ -34,9 +34,9 @@ struct Rows {
 
 enum class Accumulation : uint8_t { kDefault, kPrecise, kFast };
 
-// kPrecise: 16-bit units or a CPU. kNarrow: FP8 or FP4 units. docs/reference/accuracy.md has the
-// bounds.
-enum class AccuracyClass : uint8_t { kPrecise, kNarrow };
+// kPrecise: 16-bit units or a CPU. kNarrow: FP8 or FP4 units. kRounded: 16-bit units, on INT4
+// values that had to be rounded for them. docs/reference/accuracy.md has the bounds.
+enum class AccuracyClass : uint8_t { kPrecise, kNarrow, kRounded };
 
 // All that the choice of a tactic depends on.
 struct Problem {

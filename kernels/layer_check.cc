@@ -23,11 +23,11 @@ constexpr int kTopK = 2;
 // A few routes, and more than one tile of them.
 constexpr int64_t kTokenCounts[] = {3, 210};
 
-absl::StatusOr<WeightSpec> SpecOf(Format format, bool weight_only, int64_t n, int64_t k) {
-  WeightOptions options{.shape = {format, InfoOf(format).element, kExperts, n, k},
+absl::StatusOr<WeightSpec> SpecOf(const WeightShape& kind, bool weight_only, int64_t n, int64_t k) {
+  WeightOptions options{.shape = {kind.format, kind.element, kExperts, n, k, kind.scale_groups},
                         .activation = {.none = weight_only}};
   // A scale that is measured for each call would rule some kernels out.
-  if (!weight_only && DefaultRecipe(format).source == ScaleSource::kCall)
+  if (!weight_only && DefaultRecipe(kind.format).source == ScaleSource::kCall)
     options.activation.input_scale.values = {1};
   return ResolveWeightSpec(options);
 }
@@ -85,15 +85,16 @@ class MadeUpCall {
 }  // namespace
 
 absl::Status CheckLayerTactics(
-    Backend& backend, Format format, absl::FunctionRef<bool(std::string_view family)> is_off,
+    Backend& backend, const WeightShape& like,
+    absl::FunctionRef<bool(std::string_view family)> is_off,
     absl::FunctionRef<void(const Tactic&, const std::string& kind, const std::string& fault)>
         record) {
   std::minstd_rand random;
   for (const bool weight_only : {false, true}) {
+    if (!weight_only && !DefaultRecipe(like.format).quantizes) continue;
     BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec first,
-                               SpecOf(format, weight_only, 2 * kInner, kHidden));
-    BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec second,
-                               SpecOf(format, weight_only, kHidden, kInner));
+                               SpecOf(like, weight_only, 2 * kInner, kHidden));
+    BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec second, SpecOf(like, weight_only, kHidden, kInner));
     const std::vector<Twins> all_twins = TwinsFor(backend, first, is_off);
     if (all_twins.empty()) continue;
     BLOCKGEMM_ASSIGN_OR_RETURN(const auto gate_up, backend.Load(MadeUpSource(first), 1));
@@ -109,7 +110,7 @@ absl::Status CheckLayerTactics(
             : *y != *expected ? absl::StrFormat("its bits differ from those of %s", twin.name)
                               : "";
         record(tactic,
-               absl::StrFormat("a layer of %s with Q %s, m=%d", NameOf(format),
+               absl::StrFormat("a layer of %s with Q %s, m=%d", NameOf(like.format),
                                ToString(first.activation.recipe), tokens),
                fault);
       }

@@ -9,11 +9,12 @@
 
 namespace blockgemm {
 
-// Runs a small layer of `format` with each such tactic, and demands the bits that a kernel for
-// single products gives in the same order of summation. Tells `record` of every run, with its fault
-// if any. Families for which `is_off` holds are neither tested nor trusted.
+// Runs a small layer in the format of `like` with each such tactic, and demands the bits that a
+// kernel for single products gives in the same order of summation. Tells `record` of every run,
+// with its fault if any. Families for which `is_off` holds are neither tested nor trusted.
 absl::Status CheckLayerTactics(
-    Backend& backend, Format format, absl::FunctionRef<bool(std::string_view family)> is_off,
+    Backend& backend, const WeightShape& like,
+    absl::FunctionRef<bool(std::string_view family)> is_off,
     absl::FunctionRef<void(const Tactic&, const std::string& kind, const std::string& fault)>
         record);
 

@@ -50,7 +50,9 @@ std::vector<uint8_t> MadeUpValues(int64_t count, std::minstd_rand& random) {
 }
 
 std::vector<WeightShape> Shapes() {
-  std::vector<WeightShape> shapes = {{Format::kFp8Tensor, Element::kE5M2, 1, kN, kK}};
+  std::vector<WeightShape> shapes = {
+      {Format::kFp8Tensor, Element::kE5M2, 1, kN, kK},
+      {Format::kInt4, Element::kUint4, 1, kN, kK, {32, DType::kF16, /*zero_points=*/true}}};
   for (const Format format : kFormats)
     shapes.push_back({format, InfoOf(format).element, 1, kN, kK});
   return shapes;
@@ -81,8 +83,7 @@ std::string Judge(const std::vector<float>& y, const std::vector<reference::Expe
     squared_norm += value * value;
   }
   const double error = std::sqrt(squared_error / squared_norm);
-  const double limit =
-      (accuracy == AccuracyClass::kPrecise ? 1e-4 : 1e-3) + (y_type == DType::kF32 ? 0 : 0x1p-8);
+  const double limit = reference::FrobeniusLimit(accuracy) + (y_type == DType::kF32 ? 0 : 0x1p-8);
   return error <= limit ? "" : absl::StrFormat("relative error %.2g, over %.2g", error, limit);
 }
 
@@ -105,12 +106,12 @@ class Examiner {
       const auto family = families_.find(name);
       return family != families_.end() && !family->second.passed();
     };
-    for (const Format format : kFormats) {
+    for (const WeightShape& shape : Shapes()) {
       BLOCKGEMM_RETURN_IF_ERROR(CheckLayerTactics(
-          backend_, format, is_off,
+          backend_, shape, is_off,
           [&](const Tactic& tactic, const std::string& kind, const std::string& fault) {
             launch_failed_ |= !fault.empty();
-            Record(tactic, format, kind, fault);
+            Record(tactic, shape.format, kind, fault);
           }));
     }
     return absl::OkStatus();

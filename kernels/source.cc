@@ -19,13 +19,9 @@ namespace {
 
 constexpr int64_t kMaxSegments = 1024;
 
-int64_t ScaleRows(const WeightShape& shape, int64_t rows) {
-  return CeilDiv<int64_t>(rows, InfoOf(shape.format).block_rows);
-}
-
 void Resize(const WeightShape& shape, WeightSlab& slab) {
   slab.codes.resize(slab.rows * CodeBytesPerRow(shape.element, shape.k));
-  slab.scales.resize(ScaleRows(shape, slab.rows) * ScaleBytesPerRow(shape.format, shape.k));
+  slab.scales.resize(ScaleRows(shape, slab.rows) * ScaleBytesPerRow(shape));
 }
 
 struct StoredParts {
@@ -38,9 +34,10 @@ absl::StatusOr<StoredParts> PartsOf(const WeightShape& shape, const WeightLayout
   BLOCKGEMM_ASSIGN_OR_RETURN(
       const StoredMatrix data,
       StoredMatrix::OfCodes("data_layout", layouts.data, shape.element, shape.n, shape.k));
-  BLOCKGEMM_ASSIGN_OR_RETURN(const StoredMatrix scales,
-                             StoredMatrix::OfScales("scale_layout", layouts.scales, shape.format,
-                                                    ScaleRows(shape, shape.n), shape.k));
+  BLOCKGEMM_ASSIGN_OR_RETURN(
+      const StoredMatrix scales,
+      StoredMatrix::OfScales("scale_layout", layouts.scales, shape.format,
+                             ScaleRows(shape, shape.n), shape.k, shape.scale_groups));
   return StoredParts{data, scales};
 }
 
@@ -88,15 +85,32 @@ absl::Status CheckBias(const WeightShape& shape, const std::vector<float>& bias)
   return Invalid("bias[%d]: is %g; it must be finite", bad - bias.begin(), *bad);
 }
 
+absl::Status CheckScaleGroups(const WeightShape& shape) {
+  const ScaleGroups& groups = shape.scale_groups;
+  if (shape.format != Format::kInt4) {
+    if (groups == ScaleGroups{}) return absl::OkStatus();
+    return Invalid(
+        "scale_groups: %s has blocks of its own; only int4 takes a group size, a scale "
+        "type or zero points",
+        NameOf(shape.format));
+  }
+  if (groups.scale_type != DType::kBf16 && groups.scale_type != DType::kF16) {
+    return Invalid("scale_groups.scale_type: is %s; it must be bfloat16 or float16",
+                   NameOf(groups.scale_type));
+  }
+  if (std::ranges::count(kEveryScaleGroups, groups) > 0) return absl::OkStatus();
+  return Invalid(
+      "scale_groups.size: the group size is %d; it must be 32, 64, 128, or -1 for a whole row",
+      groups.size);
+}
+
 class DenseSource final : public WeightSource {
  public:
   DenseSource(WeightSpec spec, DType type, const uint8_t* values)
       : spec_(std::move(spec)),
-        recipe_(DefaultRecipe(spec_.shape.format)),
+        recipe_(RecipeOfWeight(spec_.shape)),
         type_(type),
-        values_(values) {
-    recipe_.element = spec_.shape.element;
-  }
+        values_(values) {}
 
   const WeightSpec& spec() const override { return spec_; }
 
@@ -122,28 +136,41 @@ class DenseSource final : public WeightSource {
   }
 
   absl::Status Read(WeightSlab& slab) const override {
-    const WeightShape& shape = spec_.shape;
-    const int64_t block_rows = InfoOf(shape.format).block_rows;
-    Resize(shape, slab);
-    std::vector<float> values;
-    for (int64_t offset = 0; offset < slab.rows; offset += block_rows) {
-      const int64_t row = slab.first_row + offset;
-      values.resize(std::min(block_rows, slab.rows - offset) * shape.k);
-      DecodeDense(type_, values_, (slab.matrix * shape.n + row) * shape.k, absl::MakeSpan(values));
-      if (!std::isfinite(LargestMagnitude(values))) return NotFinite(slab.matrix, row, values);
-      QuantizeRows(
-          recipe_, GlobalScaleOf(slab.matrix, row), values, shape.k,
-          slab.codes.data() + offset * CodeBytesPerRow(shape.element, shape.k),
-          slab.scales.data() + offset / block_rows * ScaleBytesPerRow(shape.format, shape.k));
+    Resize(spec_.shape, slab);
+    bool done = false;
+    if (slab.quantizer != nullptr) {
+      BLOCKGEMM_RETURN_IF_ERROR(
+          slab.quantizer->Quantize(spec_, type_, Row(slab.matrix, slab.first_row), slab, done));
     }
-    return CheckSlab(shape, slab);  // A value near float32's largest can round past it.
+    // Only the host can say which value is not finite.
+    if (!done) BLOCKGEMM_RETURN_IF_ERROR(Quantize(slab));
+    return CheckSlab(spec_.shape, slab);  // A value near float32's largest can round past it.
   }
 
  private:
-  GlobalScale GlobalScaleOf(int64_t matrix, int64_t row) const {
-    const GlobalScales& scales = spec_.global_scales;
-    if (scales.values.empty()) return {};
-    return GivenScale(scales.values[GlobalScaleIndex(spec_, matrix, row)], scales.kind);
+  const uint8_t* Row(int64_t matrix, int64_t row) const {
+    return values_ + (matrix * spec_.shape.n + row) * spec_.shape.k * SizeOf(type_);
+  }
+
+  absl::Status Quantize(WeightSlab& slab) const {
+    const WeightShape& shape = spec_.shape;
+    const FormatInfo info = InfoOf(shape);
+    std::vector<float> values;
+    for (int64_t offset = 0; offset < slab.rows; offset += info.block_rows) {
+      const int64_t row = slab.first_row + offset;
+      values.resize(std::min<int64_t>(info.block_rows, slab.rows - offset) * shape.k);
+      DecodeDense(type_, Row(slab.matrix, row), 0, absl::MakeSpan(values));
+      if (!std::isfinite(LargestMagnitude(values))) return NotFinite(slab.matrix, row, values);
+      uint8_t* codes = slab.codes.data() + offset * CodeBytesPerRow(shape.element, shape.k);
+      uint8_t* scales = slab.scales.data() + offset / info.block_rows * ScaleBytesPerRow(shape);
+      if (shape.format == Format::kInt4) {
+        QuantizeInt4Row(info, values, codes, scales);
+      } else {
+        QuantizeRows(recipe_, GlobalScaleOf(spec_, slab.matrix, row), values, shape.k, codes,
+                     scales);
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::Status NotFinite(int64_t matrix, int64_t first_row, const std::vector<float>& rows) const {
@@ -151,7 +178,7 @@ class DenseSource final : public WeightSource {
     const auto bad = std::ranges::find_if(rows, [](float value) { return !std::isfinite(value); });
     const int64_t row = first_row + (bad - rows.begin()) / shape.k;
     const int64_t column = (bad - rows.begin()) % shape.k;
-    const int block_k = InfoOf(shape.format).block_k;
+    const int block_k = InfoOf(shape).block_k;
     return Invalid("data: %s holds %g at column %d; weights must be finite",
                    DescribeBlock(shape, matrix, row, block_k == 0 ? 0 : column / block_k), *bad,
                    column);
@@ -179,7 +206,7 @@ class QuantizedSource final : public WeightSource {
     parts_.scales.ReadRows(scales_ + slab.matrix * parts_.scales.bytes(),
                            ScaleRows(shape, slab.first_row), ScaleRows(shape, slab.rows),
                            slab.scales.data());
-    if (shape.element == Element::kE2M1 && shape.k % 2 == 1) {
+    if (HasNibbles(shape.element) && shape.k % 2 == 1) {
       for (int64_t row = 1; row <= slab.rows; ++row) {
         slab.codes[row * parts_.data.row_bytes() - 1] &= 0xF;
       }
@@ -201,6 +228,7 @@ absl::Status CheckShape(const WeightShape& shape) {
     return Invalid("format: %d is not a format", static_cast<int>(shape.format));
   }
   BLOCKGEMM_RETURN_IF_ERROR(CheckElement("element", shape.format, shape.element));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckScaleGroups(shape));
   const std::string text = absl::StrFormat("[l, n, k] = [%d, %d, %d]", shape.l, shape.n, shape.k);
   if (shape.l < 1 || shape.n < 1 || shape.k < 1) {
     return Invalid("shape: is %s; each must be at least 1", text);

@@ -81,6 +81,7 @@ TuningTable::Key TuningTable::KeyOf(const Problem& problem) {
   const WeightShape& shape = problem.shape;
   return {shape.format,
           shape.element,
+          ToString(shape.scale_groups),
           shape.l,
           shape.n,
           shape.k,
@@ -113,8 +114,10 @@ std::vector<std::string> TuningTable::Unusable(const Backend& backend) const {
   std::vector<std::string> warnings;
   const absl::ReaderMutexLock lock(&mutex_);
   for (const auto& [key, tactic] : tactics_) {
-    const auto& [format, element, l, n, k, wide_scales, m, groups, recipe, accumulation] = key;
-    const WeightShape shape = {.format = format, .element = element, .l = l, .n = n, .k = k};
+    const auto& [format, element, scale_groups, l, n, k, wide_scales, m, groups, recipe,
+                 accumulation] = key;
+    const WeightShape shape = {format, element, l,
+                               n,      k,       ParseScaleGroups("", scale_groups).value()};
     const Problem problem = {
         .shape = shape, .wide_scales = wide_scales, .m = m, .accumulation = accumulation};
     if (Offers(backend, problem, tactic)) continue;
@@ -129,12 +132,14 @@ std::string TuningTable::ToJson() const {
   Json entries = Json::array();
   const absl::ReaderMutexLock lock(&mutex_);
   for (const auto& [key, tactic] : tactics_) {
-    const auto& [format, element, l, n, k, wide_scales, m, groups, recipe, accumulation] = key;
+    const auto& [format, element, scale_groups, l, n, k, wide_scales, m, groups, recipe,
+                 accumulation] = key;
     Json& entry = entries.emplace_back();
     entry["device"] = device_;
     entry["build"] = build_;
     entry["format"] = NameOf(format);
     entry["element"] = NameOf(element);
+    if (format == Format::kInt4) entry["scale_groups"] = scale_groups;
     entry["l"] = l;
     entry["n"] = n;
     entry["k"] = k;
@@ -166,7 +171,10 @@ absl::StatusOr<std::vector<std::string>> TuningTable::AddJson(std::string_view j
       BLOCKGEMM_ASSIGN_OR_RETURN(const auto element, ParseField<Element>(entry, "element"));
       BLOCKGEMM_ASSIGN_OR_RETURN(const auto accumulation,
                                  ParseField<Accumulation>(entry, "accumulation"));
-      added[{format, element, number("l"), number("n"), number("k"),
+      BLOCKGEMM_ASSIGN_OR_RETURN(
+          const ScaleGroups scale_groups,
+          ParseScaleGroups("scale_groups", entry.value("scale_groups", ToString(ScaleGroups{}))));
+      added[{format, element, ToString(scale_groups), number("l"), number("n"), number("k"),
              entry.at("wide_scales").get<bool>(), Bucket(number("m")), Bucket(number("groups")),
              text("activation"), accumulation}] = text("tactic");
     }

@@ -42,9 +42,9 @@ class TuningTable {
   absl::StatusOr<std::vector<std::string>> Load(const std::string& path);
 
  private:
-  // Format, element, l, n, k, wide scales, m, groups, recipe, accumulation.
-  using Key = std::tuple<Format, Element, int64_t, int64_t, int64_t, bool, int64_t, int64_t,
-                         std::string, Accumulation>;
+  // Format, element, scale groups, l, n, k, wide scales, m, groups, recipe, accumulation.
+  using Key = std::tuple<Format, Element, std::string, int64_t, int64_t, int64_t, bool, int64_t,
+                         int64_t, std::string, Accumulation>;
   static Key KeyOf(const Problem& problem);
 
   const std::string device_;

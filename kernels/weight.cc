@@ -9,15 +9,20 @@ namespace blockgemm {
 
 absl::Status ForEachSlab(const WeightSource& source, int threads,
                          absl::FunctionRef<absl::Status(const WeightSlab&, int thread)> visit) {
+  std::vector<WeightSlab> slabs(std::max(threads, 1));
+  return ForEachSlab(source, absl::MakeSpan(slabs), visit);
+}
+
+absl::Status ForEachSlab(const WeightSource& source, absl::Span<WeightSlab> slabs,
+                         absl::FunctionRef<absl::Status(const WeightSlab&, int thread)> visit) {
   const WeightShape& shape = source.spec().shape;
   const int64_t per_matrix = CeilDiv(shape.n, kSlabRows);
   const int64_t count = shape.l * per_matrix;
-  std::vector<WeightSlab> slabs(std::max(threads, 1));
 
   absl::Mutex mutex;
   std::atomic<int64_t> first_failed = count;
   absl::Status failure;
-  ParallelFor(count, threads, [&](int64_t index, int thread) {
+  ParallelFor(count, static_cast<int>(slabs.size()), [&](int64_t index, int thread) {
     if (index > first_failed) return;
     WeightSlab& slab = slabs[thread];
     slab.matrix = index / per_matrix;

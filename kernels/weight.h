@@ -8,6 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "kernels/formats/types.h"
 
 namespace blockgemm {
@@ -41,9 +42,25 @@ struct WeightShape {
   int64_t l = 1;
   int64_t n = 0;
   int64_t k = 0;
+  ScaleGroups scale_groups = {};
 
   bool operator==(const WeightShape&) const = default;
 };
+
+constexpr FormatInfo InfoOf(const WeightShape& shape) {
+  return InfoOf(shape.format, shape.scale_groups);
+}
+
+// The rows of scales over so many rows of a weight, and the size of each.
+constexpr int64_t ScaleRows(const WeightShape& shape, int64_t rows) {
+  return CeilDiv<int64_t>(rows, InfoOf(shape).block_rows);
+}
+constexpr int64_t ScalesPerRow(const WeightShape& shape) {
+  return ScalesPerRow(InfoOf(shape), shape.k);
+}
+constexpr int64_t ScaleBytesPerRow(const WeightShape& shape) {
+  return ScalesPerRow(shape) * SizeOf(InfoOf(shape).scale_type);
+}
 
 // All of a weight but its codes and block scales, with every default resolved.
 struct WeightSpec {
@@ -58,14 +75,28 @@ struct WeightSpec {
 
 inline constexpr int64_t kSlabRows = 128;
 
+class SlabQuantizer;
+class Weight;
+
 // kSlabRows rows of one matrix, or fewer at its end: row-major, unpadded, finite. With an odd k the
-// spare nibble of an E2M1 row is zero.
+// spare nibble of a 4-bit row is zero.
 struct WeightSlab {
   int64_t matrix = 0;
   int64_t first_row = 0;
   int64_t rows = 0;
-  std::vector<uint8_t> codes;   // [rows, CodeBytesPerRow]
-  std::vector<uint8_t> scales;  // [ceil(rows / block_rows), ScalesPerRow] of the scale type
+  std::vector<uint8_t> codes;          // [rows, CodeBytesPerRow]
+  std::vector<uint8_t> scales;         // [ScaleRows, ScalesPerRow] of the scale type
+  SlabQuantizer* quantizer = nullptr;  // The reader's offer to a source of dense values.
+};
+
+// Quantizes faster than the host, and to the same bits.
+class SlabQuantizer {
+ public:
+  virtual ~SlabQuantizer() = default;
+  // Fills the codes and scales of `slab`, which have their sizes, from its rows of dense `values`.
+  // `finite` tells whether they all are; if not, the slab holds nothing of use.
+  virtual absl::Status Quantize(const WeightSpec& spec, DType type, const uint8_t* values,
+                                WeightSlab& slab, bool& finite) = 0;
 };
 
 // Yields a weight slab by slab, so that loading never holds a second whole copy.
@@ -76,11 +107,16 @@ class WeightSource {
   // Fills `codes` and `scales` for the slab that the other fields name, or says which row and block
   // hold a bad value. Safe to call from several threads.
   virtual absl::Status Read(WeightSlab& slab) const = 0;
+  // The weight of the same back end that this one is to replace, if any.
+  virtual const Weight* predecessor() const { return nullptr; }
 };
 
 // Reads every slab once, on up to `threads` threads, and passes it to `visit` on the thread that
 // read it, with that thread's index. Returns the failure of the earliest slab that has one.
 absl::Status ForEachSlab(const WeightSource& source, int threads,
+                         absl::FunctionRef<absl::Status(const WeightSlab&, int thread)> visit);
+// The same with a thread for each of `slabs`, which it reads into.
+absl::Status ForEachSlab(const WeightSource& source, absl::Span<WeightSlab> slabs,
                          absl::FunctionRef<absl::Status(const WeightSlab&, int thread)> visit);
 
 // A weight in a back end's memory and private layout. Immutable.

@@ -54,6 +54,7 @@ struct QuantizedTensor {
   Layout scale_layout = Layout::kRowMajor;
   GlobalScales global_scale;          // Default 1. A weight may also have [l, segments].
   std::vector<int64_t> segment_rows;  // Weights only.
+  ScaleGroups scale_groups = {};      // INT4 only.
 };
 
 // A weight for the server to quantize.
@@ -63,6 +64,7 @@ struct DenseWeight {
   std::optional<Element> element;
   GlobalScales global_scale;  // Default: measured.
   std::vector<int64_t> segment_rows;
+  ScaleGroups scale_groups = {};
 };
 
 struct UploadRequest {

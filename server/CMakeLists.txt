@@ -32,6 +32,7 @@ add_library(blockgemm_server STATIC
   fronts/rpc/tls.cc
   fronts/rpc/tokens.cc
   fronts/rpc/turn.cc
+  fronts/rpc/weights/local_uploads.cc
   fronts/rpc/weights/models.cc
   fronts/rpc/weights/uploads.cc
   fronts/rpc/workers.cc
@@ -65,6 +66,7 @@ add_library(blockgemm_server STATIC
   weights/registry.cc
   weights/update.cc
   weights/upload.cc
+  weights/upload_memory.cc
   weights/version.cc)
 target_link_libraries(blockgemm_server
   PUBLIC blockgemm_kernels blockgemm_version absl::btree absl::flat_hash_map absl::str_format

@@ -95,7 +95,10 @@ class Dialogues {
 class OpenUpdate final : public ModelUpdate {
  public:
   OpenUpdate(Client client, std::shared_ptr<Replicas> replicas)
-      : client_(std::move(client)), replicas_(std::move(replicas)), dialogues_(replicas_) {}
+      : client_(std::move(client)),
+        replicas_(std::move(replicas)),
+        dialogues_(replicas_),
+        local_uploads_(replicas_->local_uploads()) {}
 
   absl::Status Begin(std::string_view name) {
     if (replicas_->spreads()) {
@@ -130,6 +133,7 @@ class OpenUpdate final : public ModelUpdate {
     if (std::exchange(ended_, true)) return absl::FailedPreconditionError("the update has ended");
     absl::StatusOr<ModelInfo> model = ListAndCommit(options);
     dialogues_.Close();
+    local_uploads_.reset();
     return model;
   }
 
@@ -192,6 +196,8 @@ class OpenUpdate final : public ModelUpdate {
   const std::string id_ = absl::BytesToHexString(RandomBytes(16));
   Dialogues dialogues_;
   absl::Mutex mutex_;
+  // Keeps the memory of one upload for the next.
+  std::shared_ptr<LocalUploads> local_uploads_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, ModelWeight> weights_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
 };

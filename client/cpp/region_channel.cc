@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <system_error>
 #include <utility>
 
@@ -20,23 +19,6 @@ using namespace std::chrono_literals;
 constexpr auto kSpinTime = 200us;
 constexpr auto kLivenessInterval = 50ms;
 constexpr auto kHandshakeTime = 10s;
-
-FileDescriptor ReceiveDescriptor(int socket) {
-  DescriptorMessage message;
-  ssize_t received = 0;
-  do {
-    received = recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC);
-  } while (received < 0 && errno == EINTR);
-  if (received < 0) return FileDescriptor();
-  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
-  if (received == 0 || control == nullptr || control->cmsg_type != SCM_RIGHTS) {
-    errno = ECONNREFUSED;
-    return FileDescriptor();
-  }
-  int number = -1;
-  std::memcpy(&number, CMSG_DATA(control), sizeof(number));
-  return FileDescriptor(number);
-}
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/errors.h"
 #include "client/cpp/credentials.h"
+#include "client/cpp/local_upload.h"
 
 namespace blockgemm {
 
@@ -67,6 +68,14 @@ absl::Status Replicas::DeleteOnEvery(std::string_view method,
 
 absl::Status Replicas::Report(const std::vector<Outcome>& outcomes) const {
   return FromCore(is_single() ? outcomes.front().status : core::Summarize(outcomes));
+}
+
+std::shared_ptr<LocalUploads> Replicas::local_uploads() {
+  const absl::MutexLock lock(&mutex_);
+  std::shared_ptr<LocalUploads> uploads = local_uploads_.lock();
+  if (uploads == nullptr)
+    local_uploads_ = uploads = std::make_shared<LocalUploads>(shared_from_this());
+  return uploads;
 }
 
 }  // namespace blockgemm

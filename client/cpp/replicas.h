@@ -12,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "client/core/replicas.h"
 #include "client/cpp/client.h"
@@ -27,8 +28,10 @@ void AllAtOnce(size_t count, absl::FunctionRef<void(size_t)> work);
 
 absl::Status Parse(const std::string& bytes, google::protobuf::MessageLite& message);
 
+class LocalUploads;
+
 // Thread-safe.
-class Replicas {
+class Replicas : public std::enable_shared_from_this<Replicas> {
  public:
   using Members = core::Replicas::Members;
 
@@ -84,9 +87,14 @@ class Replicas {
   // A single server's failure as it is, and those of several summed up.
   absl::Status Report(const std::vector<Outcome>& outcomes) const;
 
+  // The same object for as long as anyone has it.
+  std::shared_ptr<LocalUploads> local_uploads();
+
  private:
   const std::shared_ptr<core::Replicas> core_;
   const absl::Duration timeout_;
+  absl::Mutex mutex_;
+  std::weak_ptr<LocalUploads> local_uploads_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace blockgemm

@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "client/core/stream.h"
 #include "client/cpp/calls.h"
+#include "client/cpp/local_upload.h"
 #include "client/cpp/replicas.h"
 #include "proto/wire/convert.h"
 #include "proto/wire/fields.h"
@@ -160,6 +161,18 @@ class ChunkedUploader final : public Uploader {
   std::optional<absl::StatusOr<WeightInfo>> outcome_;
 };
 
+absl::StatusOr<std::unique_ptr<Uploader>> BeginChunks(std::shared_ptr<Replicas> replicas,
+                                                      core::Server& server,
+                                                      const UploadRequest& request) {
+  core::Rpc rpc;
+  BLOCKGEMM_RETURN_IF_ERROR(FromCore(server.Start("UploadWeights", {}, rpc)));
+  auto uploader = std::make_unique<ChunkedUploader>(std::move(replicas), std::move(rpc));
+  v1::UploadWeightsRequest message;
+  Encode(request, *message.mutable_header());
+  BLOCKGEMM_RETURN_IF_ERROR(uploader->Send(message.SerializeAsString(), {}));
+  return uploader;
+}
+
 }  // namespace
 
 std::unique_ptr<GemmStream> OpenStreamTo(std::shared_ptr<Replicas> replicas) {
@@ -169,12 +182,10 @@ std::unique_ptr<GemmStream> OpenStreamTo(std::shared_ptr<Replicas> replicas) {
 absl::StatusOr<std::unique_ptr<Uploader>> BeginUploadTo(std::shared_ptr<Replicas> replicas,
                                                         core::Server& server,
                                                         const UploadRequest& request) {
-  core::Rpc rpc;
-  BLOCKGEMM_RETURN_IF_ERROR(FromCore(server.Start("UploadWeights", {}, rpc)));
-  auto uploader = std::make_unique<ChunkedUploader>(std::move(replicas), std::move(rpc));
-  v1::UploadWeightsRequest message;
-  Encode(request, *message.mutable_header());
-  BLOCKGEMM_RETURN_IF_ERROR(uploader->Send(message.SerializeAsString(), {}));
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto uploader, replicas->local_uploads()->Begin(server, request));
+  if (uploader == nullptr) {
+    BLOCKGEMM_ASSIGN_OR_RETURN(uploader, BeginChunks(std::move(replicas), server, request));
+  }
   const std::array<Bytes, 3> parts = PartsOf(request);
   for (size_t i = 0; i < parts.size(); ++i) {
     BLOCKGEMM_RETURN_IF_ERROR(uploader->Write(static_cast<UploadPart>(i), 0, parts[i]));

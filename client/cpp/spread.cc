@@ -32,9 +32,9 @@ int64_t DeviceBytes(const UploadRequest& request) {
     if (!is_dense || tensor.shape.empty() || tensor.data.empty()) return std::ssize(tensor.data);
     uint64_t values = 1;
     for (const int64_t extent : tensor.shape) values *= extent;
-    const bool is_fp4 = InfoOf(weight.format).element == Element::kE2M1;
+    const bool nibbles = HasNibbles(InfoOf(weight.format).element);
     return static_cast<ptrdiff_t>(std::min<uint64_t>(values, tensor.data.size()) /
-                                  (is_fp4 ? 2 : 1));
+                                  (nibbles ? 2 : 1));
   });
 }
 

@@ -102,6 +102,7 @@ absl::Status MappedGemm::Enqueue(const Operands& operands, const StreamContext& 
   const mapping::Lease& lease = *weight_.lease_;
   const WeightShape& shape = weight_.spec().shape;
   SharingDevice& device = lease.session->device();
+  BLOCKGEMM_RETURN_IF_ERROR(lease.CheckMapped());
   BLOCKGEMM_ASSIGN_OR_RETURN(const Tactic tactic, TacticFor(operands.m));
   if (operands.m == 0) return absl::OkStatus();
   BLOCKGEMM_RETURN_IF_ERROR(CheckWorkspace(context, device.GemmWorkspaceBytes(tactic)));
@@ -180,6 +181,7 @@ absl::Status MappedFfn::Enqueue(const FfnRows& rows, const StreamContext& contex
   mapping::Session& session = *gate_up_.lease_->session;
   Work work;
   const auto step_of = [&](const MappedWeight& mapped) -> absl::StatusOr<FfnStep> {
+    BLOCKGEMM_RETURN_IF_ERROR(mapped.lease_->CheckMapped());
     const Weight& weight = *mapped.lease_->weight;
     const Problem problem = UnroutedFfnProblemOf(weight, rows.m, options_.top_k, accumulation_);
     BLOCKGEMM_ASSIGN_OR_RETURN(const Tactic tactic,

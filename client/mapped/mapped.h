@@ -41,13 +41,20 @@ class MappedWeight {
   const WeightSpec& spec() const;
   const std::string& version() const;
 
+  // Whether it comes from Mapper::MapSuccessor, and awaits TakeOver.
+  bool awaits_takeover() const;
+  // Waits for the device, and then takes the addresses of its predecessor. Graphs that were
+  // captured with that one compute with this one from now on, and calls on that one fail. No other
+  // thread may be using either.
+  absl::Status TakeOver() const;
+
  private:
   friend class Mapper;
   friend class MappedGemm;
   friend class MappedFfn;
-  explicit MappedWeight(std::shared_ptr<const mapping::Lease> lease) : lease_(std::move(lease)) {}
+  explicit MappedWeight(std::shared_ptr<mapping::Lease> lease) : lease_(std::move(lease)) {}
 
-  std::shared_ptr<const mapping::Lease> lease_;
+  std::shared_ptr<mapping::Lease> lease_;
 };
 
 class Mapper {
@@ -61,6 +68,10 @@ class Mapper {
   // An empty `version` accepts any. Its calls use the tactics that the server has tuned by now.
   // UNAVAILABLE once the server has gone; a new server needs a new Mapper.
   absl::StatusOr<MappedWeight> Map(std::string_view name, std::string_view version = {}) const;
+  // Maps another version of the weight that `old` is one of. If graphs of `old` could run it, it is
+  // of no use until its TakeOver; until then `old` is unharmed.
+  absl::StatusOr<MappedWeight> MapSuccessor(const MappedWeight& old,
+                                            std::string_view version) const;
 
  private:
   explicit Mapper(std::shared_ptr<mapping::Session> session) : session_(std::move(session)) {}

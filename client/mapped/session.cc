@@ -42,12 +42,29 @@ absl::StatusOr<FileDescriptor> Connect(std::string_view name) {
 
 std::string_view VendorOf(std::string_view device) { return device.substr(0, device.find(':')); }
 
+// Whether a launch that was planned for `old` is right for the offer too. A launch holds addresses,
+// sizes and Q by value, and reads all else from the weight's memory.
+bool Succeeds(const Offer& offer, const Lease& old) {
+  const WeightSpec& was = old.weight->spec();
+  return offer.slab_bytes == old.slab_bytes && offer.offset == old.offset &&
+         offer.spec.shape == was.shape && offer.spec.activation == was.activation &&
+         offer.spec.bias.size() == was.bias.size() &&
+         offer.spec.batch_invariant == was.batch_invariant &&
+         offer.wide_scales == old.weight->wide_scales();
+}
+
 }  // namespace
+
+absl::Status Lease::CheckMapped() const {
+  if (predecessor != nullptr) return Refusal("%s has yet to take over from its last version", name);
+  if (!superseded) return absl::OkStatus();
+  return Refusal("a refresh has given the addresses of this version of %s to a newer one", name);
+}
 
 Lease::~Lease() {
   // The server may give the memory to another weight, so no kernel may still be reading it.
-  if (weight != nullptr) session->device().Drain();
-  weight.reset();
+  if (weight != nullptr && CheckMapped().ok()) session->device().Drain();
+  slab.reset();
   if (id != 0) session->Release(id);
 }
 
@@ -118,23 +135,32 @@ absl::Status Session::Take(Request request, Lease& lease) {
     return Refusal("the server packed the weight in layout \"%s\", and this process reads \"%s\"",
                    offer.layout, own);
   }
-  std::erase_if(slabs_, [](const auto& each) { return each.second.expired(); });
-  std::shared_ptr<Slab> slab = slabs_[offer.slab].lock();
-  if (slab == nullptr) {
-    BLOCKGEMM_ASSIGN_OR_RETURN(slab, device_->ImportSlab(reply->memory.get(), offer.slab_bytes));
-    slabs_[offer.slab] = slab;
+  BLOCKGEMM_ASSIGN_OR_RETURN(lease.slab,
+                             device_->ImportSlab(reply->memory.get(), offer.slab_bytes));
+  if (lease.predecessor != nullptr && Succeeds(offer, *lease.predecessor)) {
+    lease.data = lease.predecessor->data;
+  } else {
+    lease.predecessor.reset();
+    BLOCKGEMM_ASSIGN_OR_RETURN(lease.data, lease.slab->Map());
   }
   lease.version = std::move(offer.version);
+  lease.slab_bytes = offer.slab_bytes;
+  lease.offset = offer.offset;
   lease.chooser = chooser_;
   lease.weight = device_->View(std::move(offer.spec), offer.wide_scales,
-                               std::shared_ptr<void>(slab, slab->data() + offer.offset));
+                               std::shared_ptr<void>(lease.data + offer.offset, [](void*) {}));
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const Lease>> Session::Map(std::string_view name,
-                                                          std::string_view version) {
+absl::StatusOr<std::shared_ptr<Lease>> Session::Map(std::string_view name, std::string_view version,
+                                                    std::shared_ptr<Lease> predecessor) {
   auto lease = std::make_shared<Lease>();
   lease->session = shared_from_this();
+  lease->name = name;
+  // Graphs also hold addresses in the tally, which another session does not have.
+  if (predecessor && predecessor->session.get() == this && predecessor->CheckMapped().ok()) {
+    lease->predecessor = std::move(predecessor);
+  }
   // No valid name or version is this long, and the server says so.
   constexpr size_t kLongest = kMaxRequestBytes / 3;
   BLOCKGEMM_RETURN_IF_ERROR(Take({.name = std::string(name.substr(0, kLongest)),
@@ -155,6 +181,19 @@ namespace blockgemm {
 const WeightSpec& MappedWeight::spec() const { return lease_->weight->spec(); }
 const std::string& MappedWeight::version() const { return lease_->version; }
 
+bool MappedWeight::awaits_takeover() const { return lease_->predecessor != nullptr; }
+
+absl::Status MappedWeight::TakeOver() const {
+  if (!awaits_takeover()) return absl::OkStatus();
+  mapping::Lease& old = *lease_->predecessor;
+  BLOCKGEMM_RETURN_IF_ERROR(old.CheckMapped());
+  lease_->session->device().Drain();
+  old.superseded = true;
+  BLOCKGEMM_RETURN_IF_ERROR(lease_->slab->TakeAddressesOf(*old.slab));
+  lease_->predecessor.reset();
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Mapper> Mapper::Open(std::string_view socket, std::string_view ticket,
                                     std::string_view device, int cpu_threads) {
   BLOCKGEMM_ASSIGN_OR_RETURN(auto session,
@@ -164,6 +203,12 @@ absl::StatusOr<Mapper> Mapper::Open(std::string_view socket, std::string_view ti
 
 absl::StatusOr<MappedWeight> Mapper::Map(std::string_view name, std::string_view version) const {
   BLOCKGEMM_ASSIGN_OR_RETURN(auto lease, session_->Map(name, version));
+  return MappedWeight(std::move(lease));
+}
+
+absl::StatusOr<MappedWeight> Mapper::MapSuccessor(const MappedWeight& old,
+                                                  std::string_view version) const {
+  BLOCKGEMM_ASSIGN_OR_RETURN(auto lease, session_->Map(old.lease_->name, version, old.lease_));
   return MappedWeight(std::move(lease));
 }
 

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -27,9 +26,19 @@ class Session;
 struct Lease {
   ~Lease();
 
+  // FAILED_PRECONDITION unless the weight is at its address.
+  absl::Status CheckMapped() const;
+
   std::shared_ptr<Session> session;
   uint64_t id = 0;
+  std::string name;
   std::string version;
+  std::unique_ptr<ImportedSlab> slab;
+  int64_t slab_bytes = 0;
+  int64_t offset = 0;
+  uint8_t* data = nullptr;
+  std::shared_ptr<Lease> predecessor;  // Until this one has taken its addresses.
+  bool superseded = false;
   std::unique_ptr<Weight> weight;
   std::shared_ptr<Chooser> chooser;
 };
@@ -41,7 +50,8 @@ class Session : public std::enable_shared_from_this<Session> {
                                                        std::string_view ticket,
                                                        std::string_view device, int cpu_threads);
 
-  absl::StatusOr<std::shared_ptr<const Lease>> Map(std::string_view name, std::string_view version);
+  absl::StatusOr<std::shared_ptr<Lease>> Map(std::string_view name, std::string_view version,
+                                             std::shared_ptr<Lease> predecessor = nullptr);
   void Release(uint64_t lease);
 
   SharingDevice& device() const { return *device_; }
@@ -68,7 +78,6 @@ class Session : public std::enable_shared_from_this<Session> {
   // for the weights that are mapped already.
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Chooser> chooser_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, std::weak_ptr<Slab>> slabs_ ABSL_GUARDED_BY(mutex_);  // By the server's id.
 };
 
 }  // namespace blockgemm::mapping

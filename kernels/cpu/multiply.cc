@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/formats/int4.h"
+
 // Accumulators are arrays of vectors, which SVE's sizeless types cannot form.
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
@@ -18,6 +20,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, kPanelRows / 2>;
 using Words = hn::Rebind<int16_t, Floats>;
+using Ints = hn::RebindToSigned<Floats>;
 using FloatVec = hn::Vec<Floats>;
 using WordVec = hn::Vec<Words>;
 
@@ -43,36 +46,58 @@ HWY_INLINE FloatVec DecodeLanes(WordVec words, int index) {
   return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), half));
 }
 
+template <>
+HWY_INLINE FloatVec DecodeLanes<Element::kUint4>(WordVec words, int index) {
+  const WordVec codes = hn::And(hn::ShiftRightSame(words, 4 * index), hn::Set(Words(), 0xF));
+  return hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), codes));
+}
+
 // `index` counts a tile's scales.
 HWY_INLINE FloatVec LoadScales(ScaleType type, const uint8_t* scales, int64_t index) {
   if (type == ScaleType::kNone) return hn::Set(Floats(), 1.0F);
   if (type == ScaleType::kF32) {
     return hn::LoadU(Floats(), reinterpret_cast<const float*>(scales) + index);
   }
+  if (IsInt4(type)) {
+    const WordVec bits = hn::LoadU(Words(), reinterpret_cast<const int16_t*>(scales) + index);
+    if (IsF16(type)) {
+      return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+    }
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Ints(), bits)));
+  }
   const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Floats>(), scales + index);
   if (type == ScaleType::kE4M3) {
     return hn::Mul(DecodeLanes<Element::kE4M3>(hn::PromoteTo(Words(), bytes), 0),
                    hn::Set(Floats(), DecodeGain(Element::kE4M3)));
   }
-  const hn::RebindToSigned<Floats> ints;
-  const auto bits = hn::ShiftLeft<23>(hn::PromoteTo(ints, bytes));
-  return hn::BitCast(Floats(), hn::Max(bits, hn::Set(ints, 1 << 22)));  // Byte 0 is a subnormal.
+  const auto bits = hn::ShiftLeft<23>(hn::PromoteTo(Ints(), bytes));
+  return hn::BitCast(Floats(), hn::Max(bits, hn::Set(Ints(), 1 << 22)));  // Byte 0 is a subnormal.
+}
+
+HWY_INLINE FloatVec LoadZeroPoints(const TileLayout& layout, const uint8_t* tile, int64_t index) {
+  if (!HasZeroPoints(layout.scale_type)) return hn::Set(Floats(), kMiddleInt4Code);
+  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Floats>(), tile + layout.zero_points + index);
+  return hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), bytes));
 }
 
 // Hands `sink` the scaled weights of kVectors vectors of rows, from `lane` on, in the order of k.
 template <Element kElement, int kVectors, typename Sink>
 HWY_INLINE void DecodeTile(const TileLayout& layout, const uint8_t* tile, int64_t lane,
                            Sink& sink) {
-  constexpr int kPerWord = 16 / InfoOf(kElement).bits;
+  constexpr int kPerWord = HasNibbles(kElement) ? 4 : 2;
   const int16_t* codes = reinterpret_cast<const int16_t*>(tile) + lane;
   for (int64_t block = 0, k = 0; k < kTileK; ++block) {
     // Jumping between scales and codes hides the stream from the hardware's prefetcher.
     hwy::Prefetch(tile + layout.bytes + layout.code_bytes + block * kPanelRows);
     FloatVec scales[kVectors];
+    [[maybe_unused]] FloatVec offsets[kVectors];  // INT4's zero points times their scales, exactly.
     BLOCKGEMM_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {
-      scales[v] = LoadScales(layout.scale_type, tile + layout.code_bytes,
-                             block * kPanelRows + lane + v * kLanes);
+      const int64_t index = block * kPanelRows + lane + v * kLanes;
+      scales[v] = LoadScales(layout.scale_type, tile + layout.code_bytes, index);
+      if constexpr (kElement == Element::kUint4) {
+        offsets[v] = hn::Mul(LoadZeroPoints(layout, tile, index), scales[v]);
+      }
     }
     for (const int64_t end = k + layout.block_k; k < end; k += kPerWord, codes += kPanelRows) {
       hwy::Prefetch(reinterpret_cast<const uint8_t*>(codes) + layout.bytes);
@@ -82,7 +107,12 @@ HWY_INLINE void DecodeTile(const TileLayout& layout, const uint8_t* tile, int64_
         BLOCKGEMM_UNROLL
         for (int64_t v = 0; v < kVectors; ++v) {
           const WordVec words = hn::LoadU(Words(), codes + v * kLanes);
-          weights[v] = hn::Mul(DecodeLanes<kElement>(words, index), scales[v]);
+          const FloatVec values = DecodeLanes<kElement>(words, index);
+          if constexpr (kElement == Element::kUint4) {
+            weights[v] = hn::MulSub(values, scales[v], offsets[v]);
+          } else {
+            weights[v] = hn::Mul(values, scales[v]);
+          }
         }
         sink.Take(k + index, weights);
       }
@@ -200,6 +230,8 @@ void MultiplyPanel(Kernel kernel, const PanelProduct& product) {
       return MultiplyElements<Element::kE4M3>(kernel, product);
     case Element::kE5M2:
       return MultiplyElements<Element::kE5M2>(kernel, product);
+    case Element::kUint4:
+      return MultiplyElements<Element::kUint4>(kernel, product);
   }
 }
 

@@ -16,8 +16,11 @@ enum class Kernel : uint8_t {
 
 inline constexpr int kFusedRows = 2;
 
-// Codes are decoded by reading their bits as float16, which leaves them too small by this factor.
-inline float DecodeGain(Element element) { return PowerOfTwo(InfoOf(element).min_exponent + 14); }
+// Floating-point codes are read as the bits of a float16, which leaves them too small by this
+// factor.
+inline float DecodeGain(Element element) {
+  return element == Element::kUint4 ? 1 : PowerOfTwo(InfoOf(element).min_exponent + 14);
+}
 
 struct PanelProduct {
   const TileLayout* layout;

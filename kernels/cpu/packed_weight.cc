@@ -40,10 +40,10 @@ void Scatter(const uint8_t* row, int64_t row_bytes, int64_t per_tile, int64_t ti
 
 TileLayout::TileLayout(const WeightShape& shape)
     : element(shape.element),
-      scale_type(InfoOf(shape.format).block_k == 0 ? ScaleType::kNone
-                                                   : InfoOf(shape.format).scale_type),
-      block_k(scale_type == ScaleType::kNone ? kTileK : InfoOf(shape.format).block_k),
+      scale_type(InfoOf(shape.format).block_k == 0 ? ScaleType::kNone : InfoOf(shape).scale_type),
+      block_k(InfoOf(shape).block_k == 0 ? kTileK : InfoOf(shape).block_k),
       code_bytes(kPanelRows * CodeBytesPerRow(element, kTileK)),
+      zero_points(code_bytes + kPanelRows * (kTileK / block_k) * SizeOf(ScaleType::kBf16)),
       bytes(code_bytes + kPanelRows * (kTileK / block_k) * SizeOf(scale_type)),
       tiles_per_panel(CeilDiv(shape.k, kTileK)) {}
 
@@ -89,7 +89,7 @@ void PackedWeight::Pack(const WeightSlab& slab) {
   const WeightShape& shape = spec().shape;
   const FormatInfo info = InfoOf(shape.format);
   const int64_t code_bytes = CodeBytesPerRow(shape.element, shape.k);
-  const int64_t scale_bytes = ScaleBytesPerRow(shape.format, shape.k);
+  const int64_t scale_bytes = ScaleBytesPerRow(shape);
   const int64_t words = layout_.code_bytes / kPanelRows / 2;
   const int64_t blocks = kTileK / layout_.block_k;
 
@@ -105,12 +105,26 @@ void PackedWeight::Pack(const WeightSlab& slab) {
     auto row_scale = static_cast<float>(GlobalMultiplier(spec(), slab.matrix, row));
     if (layout_.scale_type == ScaleType::kNone) {
       row_scale *= ScaleAt(info.scale_type, scales, 0);
+    } else if (IsInt4(layout_.scale_type)) {
+      PackInt4Groups(scales, lane, panel);
     } else if (layout_.scale_type == ScaleType::kF32) {
       Scatter<4>(scales, scale_bytes, blocks, layout_.bytes, scale_lane);
     } else {
       Scatter<1>(scales, scale_bytes, blocks, layout_.bytes, scale_lane);
     }
     row_scales_[slab.matrix * shape.n + row] = row_scale;
+  }
+}
+
+void PackedWeight::PackInt4Groups(const uint8_t* groups, int64_t lane, uint8_t* panel) const {
+  const int64_t per_tile = kTileK / layout_.block_k;
+  const int64_t last = ScalesPerRow(spec().shape) - 1;
+  for (int64_t i = 0; i < layout_.tiles_per_panel * per_tile; ++i) {
+    const uint8_t* group = groups + std::min(i, last) * SizeOf(layout_.scale_type);
+    uint8_t* tile = panel + i / per_tile * layout_.bytes;
+    const int64_t place = i % per_tile * kPanelRows + lane;
+    std::memcpy(tile + layout_.code_bytes + place * 2, group, 2);
+    if (HasZeroPoints(layout_.scale_type)) tile[layout_.zero_points + place] = group[2];
   }
 }
 

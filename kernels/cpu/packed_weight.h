@@ -5,7 +5,8 @@
 //
 //   tile = | word 0 of rows 0..31 | word 1 of rows 0..31 | ... | scale 0 of rows 0..31 | ... |
 //
-// A word is 16 bits of a row's codes. Scales that span a whole row are not in the tiles.
+// A word is 16 bits of a row's codes. INT4's zero points, one byte each, follow the scales in the
+// same order. Of scales that span a whole row, only INT4's are in the tiles, and repeat in each.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +27,7 @@ struct TileLayout {
   ScaleType scale_type;  // kNone if the tile holds no scales.
   int64_t block_k;       // At most kTileK.
   int64_t code_bytes;
+  int64_t zero_points;  // Where they start.
   int64_t bytes;
   int64_t tiles_per_panel;
 };
@@ -54,6 +56,7 @@ class PackedWeight final : public Weight {
  private:
   int64_t Offset(int64_t matrix, int64_t row) const;
   void Pack(const WeightSlab& slab);
+  void PackInt4Groups(const uint8_t* groups, int64_t lane, uint8_t* panel) const;
 
   TileLayout layout_;
   std::shared_ptr<void> memory_;

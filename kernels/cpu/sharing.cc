@@ -43,6 +43,30 @@ class HostSlab final : public Slab {
   FileDescriptor memory_;
 };
 
+// Mapped from the start, which spares it a descriptor.
+class ImportedHostSlab final : public ImportedSlab {
+ public:
+  ImportedHostSlab(void* data, int64_t bytes) : data_(data), bytes_(bytes) {}
+  ~ImportedHostSlab() override {
+    if (data_ != nullptr) munmap(data_, bytes_);
+  }
+
+  absl::StatusOr<uint8_t*> Map() override { return static_cast<uint8_t*>(data_); }
+
+  absl::Status TakeAddressesOf(ImportedSlab& old) override {
+    void*& theirs = static_cast<ImportedHostSlab&>(old).data_;
+    if (mremap(data_, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, theirs) == MAP_FAILED) {
+      return NoSlab("move", bytes_);
+    }
+    data_ = std::exchange(theirs, nullptr);
+    return absl::OkStatus();
+  }
+
+ private:
+  void* data_;
+  const int64_t bytes_;
+};
+
 void Add(uint64_t& total, uint64_t amount) {
   std::atomic_ref(total).fetch_add(amount, std::memory_order_relaxed);
 }
@@ -74,10 +98,10 @@ class HostDevice final : public SharingDevice {
     return slab;
   }
 
-  absl::StatusOr<std::unique_ptr<Slab>> ImportSlab(int descriptor, int64_t bytes) override {
+  absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(int descriptor, int64_t bytes) override {
     void* data = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor, 0);
     if (data == MAP_FAILED) return NoSlab("map", bytes);
-    return std::make_unique<HostSlab>(data, bytes, FileDescriptor());
+    return std::make_unique<ImportedHostSlab>(data, bytes);
   }
 
   std::string Layout(const WeightSpec& /*spec*/) const override { return "cpu"; }

@@ -48,6 +48,7 @@ struct ElementInfo {
   float max;
 };
 
+// For the floating-point elements. int4.h has the other.
 BLOCKGEMM_HOST_DEVICE constexpr ElementInfo InfoOf(Element element) {
   if (element == Element::kE2M1) return {4, 1, 0, 2, 6.0F};
   if (element == Element::kE4M3) return {8, 3, -6, 8, 448.0F};
@@ -104,7 +105,7 @@ BLOCKGEMM_HOST_DEVICE float Decode(Element element, uint8_t code) {
 }
 
 BLOCKGEMM_HOST_DEVICE uint8_t CodeAt(Element element, const uint8_t* row, int64_t k) {
-  return element == Element::kE2M1 ? (row[k / 2] >> (k % 2 * 4)) & 0xF : row[k];
+  return HasNibbles(element) ? (row[k / 2] >> (k % 2 * 4)) & 0xF : row[k];
 }
 
 BLOCKGEMM_HOST_DEVICE float DecodeE8M0(uint8_t byte) {
@@ -120,6 +121,13 @@ BLOCKGEMM_HOST_DEVICE float ScaleAt(ScaleType type, const uint8_t* scales, int64
   float scale;
   memcpy(&scale, scales + index * 4, sizeof(scale));
   return scale;
+}
+
+// The inverse, for a scale that is exact in `type`.
+BLOCKGEMM_HOST_DEVICE void StoreScale(ScaleType type, float scale, uint8_t* scales, int64_t index) {
+  if (type == ScaleType::kE8M0) scales[index] = BitsOf(scale) >> 23;
+  if (type == ScaleType::kE4M3) scales[index] = Encode(Element::kE4M3, scale);
+  if (type == ScaleType::kF32) memcpy(scales + 4 * index, &scale, sizeof(scale));
 }
 
 BLOCKGEMM_HOST_DEVICE float DecodeBf16(uint16_t bits) {

@@ -87,12 +87,14 @@ absl::StatusOr<StoredMatrix> StoredMatrix::OfCodes(std::string_view field, Layou
 }
 
 absl::StatusOr<StoredMatrix> StoredMatrix::OfScales(std::string_view field, Layout layout,
-                                                    Format format, int64_t rows, int64_t k) {
-  const int cell_bytes = SizeOf(InfoOf(format).scale_type);
+                                                    Format format, int64_t rows, int64_t k,
+                                                    const ScaleGroups& groups) {
+  const FormatInfo info = InfoOf(format, groups);
+  const int cell_bytes = SizeOf(info.scale_type);
   BLOCKGEMM_RETURN_IF_ERROR(CheckUse(field, layout, cell_bytes == 1 ? kByteScales : kFloatScales,
                                      absl::StrFormat("the scales of %s", NameOf(format))));
   if (k < 1 || k > kMaxCells) return Invalid("%s: k is %d; it must be 1 to 2^48", field, k);
-  return Make(field, layout, rows, ScalesPerRow(format, k), cell_bytes);
+  return Make(field, layout, rows, ScalesPerRow(info, k), cell_bytes);
 }
 
 absl::StatusOr<StoredMatrix> StoredMatrix::Make(std::string_view field, Layout layout, int64_t rows,

@@ -33,7 +33,8 @@ class StoredMatrix {
   static absl::StatusOr<StoredMatrix> OfCodes(std::string_view field, Layout layout,
                                               Element element, int64_t rows, int64_t k);
   static absl::StatusOr<StoredMatrix> OfScales(std::string_view field, Layout layout, Format format,
-                                               int64_t rows, int64_t k);
+                                               int64_t rows, int64_t k,
+                                               const ScaleGroups& groups = {});
 
   Layout layout() const { return layout_; }
   int64_t rows() const { return rows_; }

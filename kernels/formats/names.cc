@@ -11,11 +11,14 @@ namespace {
 
 // Each list is in the order of its enum.
 constexpr auto NamesOf(Format /*tag*/) {
-  return std::array{"mxfp4", "nvfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor"};
+  return std::array{"mxfp4", "nvfp4", "mxfp8", "fp8_block", "fp8_channel", "fp8_tensor", "int4"};
 }
 constexpr auto NamesOf(DType /*tag*/) { return std::array{"bfloat16", "float16", "float32"}; }
-constexpr auto NamesOf(Element /*tag*/) { return std::array{"e2m1", "e4m3", "e5m2"}; }
-constexpr auto NamesOf(ScaleType /*tag*/) { return std::array{"none", "e8m0", "e4m3", "float32"}; }
+constexpr auto NamesOf(Element /*tag*/) { return std::array{"e2m1", "e4m3", "e5m2", "uint4"}; }
+constexpr auto NamesOf(ScaleType /*tag*/) {
+  return std::array{"none",     "e8m0",    "e4m3",          "float32",
+                    "bfloat16", "float16", "bfloat16+zero", "float16+zero"};
+}
 constexpr auto NamesOf(MxRule /*tag*/) { return std::array{"even", "floor", "rceil"}; }
 constexpr auto NamesOf(ScaleSource /*tag*/) { return std::array{"row", "call", "given"}; }
 constexpr auto NamesOf(ScaleKind /*tag*/) { return std::array{"multiplier", "divisor"}; }
@@ -24,7 +27,7 @@ constexpr auto NamesOf(Layout /*tag*/) {
                     "mfma32",    "128x4",        "8x4",          "trtllm_weight", "trtllm_scale"};
 }
 constexpr auto NamesOf(Accumulation /*tag*/) { return std::array{"default", "precise", "fast"}; }
-constexpr auto NamesOf(AccuracyClass /*tag*/) { return std::array{"precise", "narrow"}; }
+constexpr auto NamesOf(AccuracyClass /*tag*/) { return std::array{"precise", "narrow", "rounded"}; }
 
 static_assert(NamesOf(Format{}).size() == kFormats.size());
 
@@ -66,6 +69,19 @@ template absl::StatusOr<ScaleKind> Parse(std::string_view, std::string_view);
 template absl::StatusOr<Layout> Parse(std::string_view, std::string_view);
 template absl::StatusOr<Accumulation> Parse(std::string_view, std::string_view);
 template absl::StatusOr<AccuracyClass> Parse(std::string_view, std::string_view);
+
+std::string ToString(const ScaleGroups& groups) {
+  return absl::StrFormat(
+      "%s:%s%s", groups.size == ScaleGroups::kWholeRow ? "row" : std::to_string(groups.size),
+      NameOf(groups.scale_type), groups.zero_points ? ":zero_points" : "");
+}
+
+absl::StatusOr<ScaleGroups> ParseScaleGroups(std::string_view field, std::string_view text) {
+  for (const ScaleGroups& groups : kEveryScaleGroups) {
+    if (ToString(groups) == text) return groups;
+  }
+  return Invalid("%s: \"%.64s\" is not like 128:bfloat16 or row:float16:zero_points", field, text);
+}
 
 std::string ToString(const Recipe& recipe) {
   if (!recipe.quantizes) return "none";

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/formats/codec.h"
+#include "kernels/formats/int4.h"
 
 namespace blockgemm {
 namespace {
@@ -33,12 +34,14 @@ void EncodeBytes(const float* values, int64_t count, BlockScale scale, uint8_t* 
   for (int64_t i = 0; i < count; ++i) codes[i] = Encode(kElement, ToCodeRange(values[i], scale));
 }
 
-void EncodeNibbles(const float* values, int64_t count, BlockScale scale, uint8_t* codes) {
+// encode(first, size, nibbles) gives each of `size` values a byte, and this packs those in pairs.
+template <typename Encode>
+void EncodeNibbles(int64_t count, uint8_t* codes, Encode encode) {
   constexpr int64_t kStep = 32;
   for (int64_t first = 0; first < count; first += kStep) {
     const int64_t size = std::min(kStep, count - first);
     std::array<uint8_t, kStep> nibbles = {};
-    EncodeBytes<Element::kE2M1>(values + first, size, scale, nibbles.data());
+    encode(first, size, nibbles.data());
     for (int64_t i = 0; i < (size + 1) / 2; ++i) {
       codes[first / 2 + i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4;
     }
@@ -47,23 +50,14 @@ void EncodeNibbles(const float* values, int64_t count, BlockScale scale, uint8_t
 
 void EncodeBlock(Element element, const float* values, int64_t count, BlockScale scale,
                  uint8_t* codes) {
-  switch (element) {
-    case Element::kE2M1:
-      return EncodeNibbles(values, count, scale, codes);
-    case Element::kE4M3:
-      return EncodeBytes<Element::kE4M3>(values, count, scale, codes);
-    case Element::kE5M2:
-      return EncodeBytes<Element::kE5M2>(values, count, scale, codes);
-  }
+  if (element == Element::kE4M3) return EncodeBytes<Element::kE4M3>(values, count, scale, codes);
+  if (element == Element::kE5M2) return EncodeBytes<Element::kE5M2>(values, count, scale, codes);
+  EncodeNibbles(count, codes, [&](int64_t first, int64_t size, uint8_t* nibbles) {
+    EncodeBytes<Element::kE2M1>(values + first, size, scale, nibbles);
+  });
 }
 
 }  // namespace
-
-void StoreScale(ScaleType type, float scale, uint8_t* scales, int64_t index) {
-  if (type == ScaleType::kE8M0) scales[index] = BitsOf(scale) >> 23;
-  if (type == ScaleType::kE4M3) scales[index] = Encode(Element::kE4M3, scale);
-  if (type == ScaleType::kF32) std::memcpy(scales + 4 * index, &scale, sizeof(scale));
-}
 
 void DecodeDense(DType type, const void* values, int64_t first, absl::Span<float> out) {
   if (out.empty()) return;
@@ -95,8 +89,6 @@ void QuantizeRows(const Recipe& recipe, const GlobalScale& global, absl::Span<co
   const int64_t rows = std::ssize(values) / k;
   const int64_t block_k = info.block_k == 0 ? k : info.block_k;
   const int64_t row_bytes = CodeBytesPerRow(recipe.element, k);
-  // A scale per row is the recipe's global scale, stored in a block scale's place.
-  const bool scale_per_row = info.block_k == 0 && !info.has_global_scale;
 
   for (int64_t block = 0, first = 0; first < k; ++block, first += block_k) {
     const int64_t count = std::min(block_k, k - first);
@@ -104,15 +96,30 @@ void QuantizeRows(const Recipe& recipe, const GlobalScale& global, absl::Span<co
     for (int64_t row = 0; row < rows; ++row) {
       largest = std::max(largest, LargestMagnitude(values.subspan(row * k + first, count)));
     }
-    const GlobalScale outer = scale_per_row && recipe.source == ScaleSource::kRow
-                                  ? MeasuredScale(recipe, largest)
-                                  : global;
-    const BlockScale scale = ScaleOfBlock(recipe, outer, largest);
-    StoreScale(info.scale_type, scale_per_row ? outer.decode : scale.decode, scales, block);
+    const BlockScale scale = StoredScaleOf(recipe, global, largest);
+    StoreScale(info.scale_type, scale.decode, scales, block);
     for (int64_t row = 0; row < rows; ++row) {
       EncodeBlock(recipe.element, &values[row * k + first], count, scale,
                   codes + row * row_bytes + CodeBytesPerRow(recipe.element, first));
     }
+  }
+}
+
+void QuantizeInt4Row(const FormatInfo& info, absl::Span<const float> row, uint8_t* codes,
+                     uint8_t* scales) {
+  const size_t size = info.block_k == 0 ? row.size() : info.block_k;
+  for (size_t start = 0; start < row.size(); start += size) {
+    const absl::Span<const float> values = row.subspan(start, size);
+    const auto [least, most] = std::ranges::minmax(values);
+    const ScaleGroup group =
+        Int4GroupFor(info.scale_type, std::min(0.0F, least), std::max(0.0F, most));
+    StoreGroup(info.scale_type, group, scales, static_cast<int64_t>(start / size));
+    EncodeNibbles(std::ssize(values), codes + start / 2,
+                  [&](int64_t first, int64_t count, uint8_t* nibbles) {
+                    for (int64_t i = 0; i < count; ++i) {
+                      nibbles[i] = EncodeInt4(group, values[first + i]);
+                    }
+                  });
   }
 }
 

@@ -16,9 +16,6 @@ constexpr int64_t ScaleBytesPerRow(Format format, int64_t k) {
   return ScalesPerRow(format, k) * SizeOf(InfoOf(format).scale_type);
 }
 
-// The inverse of ScaleAt, for a scale that is exact in `type`.
-void StoreScale(ScaleType type, float scale, uint8_t* scales, int64_t index);
-
 // Reads out.size() values, starting with value number `first`.
 void DecodeDense(DType type, const void* values, int64_t first, absl::Span<float> out);
 // Rounds to nearest, ties to even, and writes from value number `first` on.
@@ -32,6 +29,10 @@ float LargestMagnitude(absl::Span<const float> values);
 // `global` matters in formats with a global scale, and in fp8_channel with a given one.
 void QuantizeRows(const Recipe& recipe, const GlobalScale& global, absl::Span<const float> values,
                   int64_t k, uint8_t* codes, uint8_t* scales);
+
+// The same for one row of an INT4 weight.
+void QuantizeInt4Row(const FormatInfo& info, absl::Span<const float> row, uint8_t* codes,
+                     uint8_t* scales);
 
 // The given scale that serves one matrix of a stack; 1 if there is none.
 GlobalScale InputScaleOf(const Activation& activation, int64_t matrix);

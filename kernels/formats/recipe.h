@@ -107,6 +107,16 @@ BLOCKGEMM_HOST_DEVICE BlockScale ScaleOfBlock(const Recipe& recipe, const Global
   return {global.encode, 1.0F, global.divides};
 }
 
+// The same for a block of rows that store their scales. A scale for each row is the recipe's global
+// scale, in a block scale's place.
+BLOCKGEMM_HOST_DEVICE BlockScale StoredScaleOf(const Recipe& recipe, const GlobalScale& global,
+                                               float largest) {
+  if (recipe.format != Format::kFp8Channel) return ScaleOfBlock(recipe, global, largest);
+  const GlobalScale row =
+      recipe.source == ScaleSource::kRow ? MeasuredScale(recipe, largest) : global;
+  return {row.encode, row.decode, row.divides};
+}
+
 // What Encode or RoundToGrid then takes.
 BLOCKGEMM_HOST_DEVICE float ToCodeRange(float value, const BlockScale& scale) {
   return scale.divides ? value / scale.encode : value * scale.encode;

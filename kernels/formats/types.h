@@ -12,10 +12,23 @@
 namespace blockgemm {
 
 enum class DType : uint8_t { kBf16, kF16, kF32 };
-enum class Element : uint8_t { kE2M1, kE4M3, kE5M2 };
-enum class ScaleType : uint8_t { kNone, kE8M0, kE4M3, kF32 };
-enum class Format : uint8_t { kMxfp4, kNvfp4, kMxfp8, kFp8Block, kFp8Channel, kFp8Tensor };
-inline constexpr int kFormatCount = 6;
+enum class Element : uint8_t { kE2M1, kE4M3, kE5M2, kUint4 };
+// The last four are INT4's. In the last two, a byte with the zero point follows each scale.
+enum class ScaleType : uint8_t { kNone, kE8M0, kE4M3, kF32, kBf16, kF16, kBf16Zero, kF16Zero };
+enum class Format : uint8_t { kMxfp4, kNvfp4, kMxfp8, kFp8Block, kFp8Channel, kFp8Tensor, kInt4 };
+inline constexpr int kFormatCount = 7;
+inline constexpr int kActivationFormatCount = 6;  // X can have these. The rest are weight-only.
+
+// What each INT4 weight chooses for itself. Other formats keep the defaults.
+struct ScaleGroups {
+  static constexpr int kWholeRow = -1;
+
+  int size = 128;                   // Values along K under one scale: 32, 64, 128 or kWholeRow.
+  DType scale_type = DType::kBf16;  // Or kF16.
+  bool zero_points = false;         // Without them, code 8 is zero.
+
+  bool operator==(const ScaleGroups&) const = default;
+};
 
 struct FormatInfo {
   Element element;  // fp8_tensor also takes E5M2.
@@ -37,10 +50,36 @@ BLOCKGEMM_HOST_DEVICE constexpr FormatInfo InfoOf(Format format) {
       return {Element::kE4M3, ScaleType::kF32, 128, 128, false};
     case Format::kFp8Channel:
       return {Element::kE4M3, ScaleType::kF32, 0, 1, false};
+    case Format::kInt4:
+      return {Element::kUint4, ScaleType::kBf16, 128, 1, false};
     case Format::kFp8Tensor:
       break;
   }
   return {Element::kE4M3, ScaleType::kNone, 0, 1, true};
+}
+
+// The format's row, with what a weight has chosen filled in.
+constexpr FormatInfo InfoOf(Format format, const ScaleGroups& groups) {
+  FormatInfo info = InfoOf(format);
+  if (format != Format::kInt4) return info;
+  const bool f16 = groups.scale_type == DType::kF16;
+  info.scale_type = groups.zero_points ? (f16 ? ScaleType::kF16Zero : ScaleType::kBf16Zero)
+                                       : (f16 ? ScaleType::kF16 : ScaleType::kBf16);
+  info.block_k = groups.size == ScaleGroups::kWholeRow ? 0 : groups.size;
+  return info;
+}
+
+BLOCKGEMM_HOST_DEVICE constexpr bool IsInt4(ScaleType type) { return type >= ScaleType::kBf16; }
+BLOCKGEMM_HOST_DEVICE constexpr bool HasZeroPoints(ScaleType type) {
+  return type >= ScaleType::kBf16Zero;
+}
+BLOCKGEMM_HOST_DEVICE constexpr bool IsF16(ScaleType type) {
+  return type == ScaleType::kF16 || type == ScaleType::kF16Zero;
+}
+
+// Two codes to a byte, with even k in the low nibble.
+BLOCKGEMM_HOST_DEVICE constexpr bool HasNibbles(Element element) {
+  return element == Element::kE2M1 || element == Element::kUint4;
 }
 
 // How an MX block's largest magnitude becomes its E8M0 scale.
@@ -74,18 +113,22 @@ BLOCKGEMM_HOST_DEVICE constexpr T CeilDiv(T value, T divisor) {
 BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }
 
 BLOCKGEMM_HOST_DEVICE constexpr int SizeOf(ScaleType type) {
+  if (IsInt4(type)) return HasZeroPoints(type) ? 3 : 2;
   return type == ScaleType::kF32 ? 4 : type == ScaleType::kNone ? 0 : 1;
 }
 
-// Bytes in one unpadded row of codes. E2M1 has even k in the low nibble.
+// Bytes in one unpadded row of codes.
 BLOCKGEMM_HOST_DEVICE constexpr int64_t CodeBytesPerRow(Element element, int64_t k) {
-  return element == Element::kE2M1 ? CeilDiv<int64_t>(k, 2) : k;
+  return HasNibbles(element) ? CeilDiv<int64_t>(k, 2) : k;
+}
+
+BLOCKGEMM_HOST_DEVICE constexpr int64_t ScalesPerRow(const FormatInfo& info, int64_t k) {
+  if (info.scale_type == ScaleType::kNone) return 0;
+  return info.block_k == 0 ? 1 : CeilDiv<int64_t>(k, info.block_k);
 }
 
 BLOCKGEMM_HOST_DEVICE constexpr int64_t ScalesPerRow(Format format, int64_t k) {
-  const FormatInfo info = InfoOf(format);
-  if (info.scale_type == ScaleType::kNone) return 0;
-  return info.block_k == 0 ? 1 : CeilDiv<int64_t>(k, info.block_k);
+  return ScalesPerRow(InfoOf(format), k);
 }
 
 }  // namespace blockgemm

@@ -9,13 +9,14 @@ function(blockgemm_add_gpu_backend target language vendor)
   add_host_sources(
     device.cc gemm.cc
     host/backend.cc host/pins.cc host/staging.cc
-    layout/pack.cc layout/packed_weight.cc
+    layout/pack.cc load/loader.cc load/packed_weight.cc
     moe/ffn.cc moe/workspace.cc
     multiply/cost.cc multiply/families.cc multiply/family.cc
     plan/prepare.cc plan/product.cc plan/tactics.cc
     vendor/owned.cc vendor/runtime.cc vendor/${vendor}/runtime.cc)
   add_device_sources(any
-    host/transfer.cu moe/combine.cu moe/gate.cu moe/sort.cu moe/weigh.cu steps/prepare.cu)
+    host/transfer.cu load/pack.cu load/quantize.cu
+    moe/combine.cu moe/gate.cu moe/sort.cu moe/weigh.cu steps/prepare.cu)
   target_link_libraries(${target} PRIVATE absl::cleanup absl::memory)
   if(vendor STREQUAL hip)
     list(JOIN generations , targets)

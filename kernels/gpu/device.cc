@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "kernels/gpu/compiled.h"
+#include "kernels/gpu/load/params.h"
 #include "kernels/gpu/moe/params.h"
 #include "kernels/gpu/multiply/families.h"
 #include "kernels/gpu/steps/entry_points.h"
@@ -32,8 +33,8 @@ absl::Status LoadPreparingKernel(const Device& device, const void* kernel, Opera
 
 absl::Status LoadKernels(const Device& device) {
   BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, MeasureCallKernel()));
-  for (const void* kernel :
-       {WeighKernel(), CombineKernel(DType::kBf16), CombineKernel(DType::kF32)}) {
+  for (const void* kernel : {QuantizeSlabKernel(), PackSlabKernel(), WeighKernel(),
+                             CombineKernel(DType::kBf16), CombineKernel(DType::kF32)}) {
     BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, kernel));
   }
   for (const auto kernel_for : {PrepareKernel, SortKernel, GateKernel}) {

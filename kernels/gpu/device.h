@@ -32,14 +32,15 @@ absl::StatusOr<Device> OpenDevice(int ordinal);
 class PackedWeight final : public Weight {
  public:
   static int64_t Bytes(const WeightSpec& spec);
-  // Packs on up to `threads` threads and copies slab by slab, on streams of its own.
+  // Quantizes and packs slab by slab on the GPU, from up to `threads` threads, and waits. Each
+  // has a stream of its own unless `stream` is given: once a process has run kernels on two, every
+  // launch in its graphs takes a little longer.
   static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
                                                             const WeightSource& source,
-                                                            int threads);
+                                                            int threads, void* stream = nullptr);
   // The same into `memory`, which has Bytes, aligned to 256.
   static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
-                                                            const WeightSource& source, int threads,
-                                                            std::shared_ptr<void> memory);
+                                                            const WeightSource& source, int threads, std::shared_ptr<void> memory, void* stream = nullptr);
   // Copies on `stream`, and waits for it.
   absl::StatusOr<std::unique_ptr<PackedWeight>> Clone(void* stream) const;
 

@@ -24,6 +24,9 @@ absl::Status CheckCall(const PackedWeight& weight, const GemmOptions& options,
       (recipe.format == Format::kFp8Block) != (problem.shape.format == Format::kFp8Block)) {
     return absl::InvalidArgumentError("fp8_block activations and weights go only with each other");
   }
+  if (problem.recipe.quantizes && problem.shape.format == Format::kInt4) {
+    return absl::InvalidArgumentError("int4 is weight-only, and takes no quantized activations");
+  }
   const GlobalScales& given = options.activation.input_scale;
   if (given.values.size() > 1 && given != weight.spec().activation.input_scale) {
     return absl::InvalidArgumentError("input_scale has several values; only a weight's own may");

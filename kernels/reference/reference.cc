@@ -7,7 +7,7 @@
 
 #include "base/parallel.h"
 #include "base/status.h"
-#include "kernels/formats/codec.h"
+#include "kernels/formats/int4.h"
 #include "kernels/formats/quantize.h"
 #include "kernels/weights/segments.h"
 
@@ -26,15 +26,14 @@ OutputType OutputTypeOf(DType type) {
   return {0x1p-24, 0x1p-150, 0x1.FFFFFEp127};
 }
 
-void DecodeRow(Format format, Element element, const uint8_t* codes, const uint8_t* scales,
+void DecodeRow(const FormatInfo& info, Element element, const uint8_t* codes, const uint8_t* scales,
                double multiplier, absl::Span<double> out) {
-  const FormatInfo info = InfoOf(format);
   const int64_t k = std::ssize(out);
   const int64_t block_k = info.block_k == 0 ? k : info.block_k;
   for (int64_t first = 0; first < k; first += block_k) {
-    const double scale = ScaleAt(info.scale_type, scales, first / block_k) * multiplier;
+    const auto [scale, zero_point] = GroupAt(info.scale_type, scales, first / block_k);
     for (int64_t i = first; i < std::min(k, first + block_k); ++i) {
-      out[i] = Decode(element, CodeAt(element, codes, i)) * scale;
+      out[i] = CodeValue(element, CodeAt(element, codes, i), zero_point) * (scale * multiplier);
     }
   }
 }
@@ -55,7 +54,8 @@ void DecodeActivationRow(const GemmOptions& options, const Activation& activatio
   const int64_t code_bytes = CodeBytesPerRow(recipe.element, k);
   const int64_t scale_bytes = ScaleBytesPerRow(recipe.format, k);
   if (options.x_quantized) {
-    DecodeRow(recipe.format, recipe.element, static_cast<const uint8_t*>(rows.x) + row * code_bytes,
+    DecodeRow(InfoOf(recipe.format), recipe.element,
+              static_cast<const uint8_t*>(rows.x) + row * code_bytes,
               static_cast<const uint8_t*>(rows.x_scales) + row * scale_bytes,
               InputScaleOf(activation, matrix).decode, out);
     return;
@@ -70,7 +70,7 @@ void DecodeActivationRow(const GemmOptions& options, const Activation& activatio
   std::vector<uint8_t> scales(scale_bytes);
   const float multiplier =
       QuantizeActivationRow(activation, matrix, dense, codes.data(), scales.data());
-  DecodeRow(recipe.format, recipe.element, codes.data(), scales.data(), multiplier, out);
+  DecodeRow(InfoOf(recipe.format), recipe.element, codes.data(), scales.data(), multiplier, out);
 }
 
 double AbsSum(const std::vector<double>& values) {
@@ -81,13 +81,20 @@ double AbsSum(const std::vector<double>& values) {
 }  // namespace
 
 double Tolerance(const Expected& expected, AccuracyClass accuracy, DType y_type) {
-  const double sum = accuracy == AccuracyClass::kPrecise
-                         ? 0x1p-11 * expected.abs_sum
-                         : 0x1p-5 * expected.abs_sum + 0x1p-17 * expected.row_spread;
+  double sum = 0x1p-11 * expected.abs_sum;
+  if (accuracy == AccuracyClass::kRounded) sum += 0x1p-7 * expected.abs_sum;
+  if (accuracy == AccuracyClass::kNarrow) {
+    sum = 0x1p-5 * expected.abs_sum + 0x1p-17 * expected.row_spread;
+  }
   const double finished = sum + 0x1p-22 * expected.abs_addends;
   const OutputType output = OutputTypeOf(y_type);
   return finished + output.relative_error * (std::abs(expected.value) + finished) +
          output.absolute_error;
+}
+
+double FrobeniusLimit(AccuracyClass accuracy) {
+  if (accuracy == AccuracyClass::kRounded) return 4e-3;
+  return accuracy == AccuracyClass::kPrecise ? 1e-4 : 1e-3;
 }
 
 bool Accepts(const Expected& expected, AccuracyClass accuracy, DType y_type, float actual) {
@@ -120,9 +127,9 @@ std::vector<double> Matrices::Row(int64_t matrix, int64_t row) const {
   const int64_t offset = row - slab.first_row;
   const int64_t scale_row = offset / InfoOf(shape.format).block_rows;
   std::vector<double> values(shape.k);
-  DecodeRow(shape.format, shape.element,
+  DecodeRow(InfoOf(shape), shape.element,
             slab.codes.data() + offset * CodeBytesPerRow(shape.element, shape.k),
-            slab.scales.data() + scale_row * ScaleBytesPerRow(shape.format, shape.k),
+            slab.scales.data() + scale_row * ScaleBytesPerRow(shape),
             GlobalMultiplier(spec_, matrix, row), absl::MakeSpan(values));
   return values;
 }

@@ -23,6 +23,9 @@ struct Expected {
 // the roundings of the finishing steps and of the output.
 double Tolerance(const Expected& expected, AccuracyClass accuracy, DType y_type);
 
+// The class's relative Frobenius error on normal data, before the output's rounding.
+double FrobeniusLimit(AccuracyClass accuracy);
+
 // Whether `actual` is within Tolerance, NaN where it should be, or Inf where `y_type` overflows.
 bool Accepts(const Expected& expected, AccuracyClass accuracy, DType y_type, float actual);
 

@@ -25,7 +25,10 @@ class SharingBackend final : public ForwardingBackend {
   const DeviceInfo& device() const override { return info_; }
 
   absl::StatusOr<std::unique_ptr<Weight>> Load(const WeightSource& source, int threads) override {
-    BLOCKGEMM_ASSIGN_OR_RETURN(const auto extent, pool_.Allocate(WeightBytes(source.spec())));
+    const int64_t bytes = WeightBytes(source.spec());
+    const Weight* old = source.predecessor();
+    const auto predecessor = old && old->device_bytes() == bytes ? ExtentOf(*old) : nullptr;
+    BLOCKGEMM_ASSIGN_OR_RETURN(const auto extent, pool_.Allocate(bytes, predecessor.get()));
     std::shared_ptr<void> memory(extent, extent->slab->data() + extent->offset);
     BLOCKGEMM_ASSIGN_OR_RETURN(auto weight, device_->Pack(source, threads, std::move(memory)));
     const absl::MutexLock lock(&mutex_);
@@ -35,12 +38,16 @@ class SharingBackend final : public ForwardingBackend {
   }
 
   std::optional<WeightShare> Share(const Weight& weight) const override {
-    const absl::MutexLock lock(&mutex_);
-    const std::shared_ptr<const Extent> extent = extents_.at(&weight).lock();
+    const std::shared_ptr<const Extent> extent = ExtentOf(weight);
     return WeightShare{extent->slab, extent->offset, device_->Layout(weight.spec())};
   }
 
  private:
+  std::shared_ptr<const Extent> ExtentOf(const Weight& weight) const {
+    const absl::MutexLock lock(&mutex_);
+    return extents_.at(&weight).lock();
+  }
+
   const std::unique_ptr<SharingDevice> device_;
   DeviceInfo info_;
   SlabPool pool_;

@@ -40,7 +40,8 @@ class SharingDevice : public Stamper {
 
   // At least `bytes`, which only this process may write as far as the device can enforce that.
   virtual absl::StatusOr<std::unique_ptr<Slab>> CreateSlab(int64_t bytes) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Slab>> ImportSlab(int descriptor, int64_t bytes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(int descriptor,
+                                                                   int64_t bytes) = 0;
 
   // Names the way in which this build lays the weight out on this device.
   virtual std::string Layout(const WeightSpec& spec) const = 0;

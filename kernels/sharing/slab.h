@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -24,19 +25,28 @@ class Slab {
 
   uint8_t* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
-  // No other slab of this process ever has it.
-  uint64_t id() const { return id_; }
 
-  // A descriptor for SharingDevice::ImportSlab. Only the process that created the slab has one.
+  // A descriptor for SharingDevice::ImportSlab.
   virtual absl::StatusOr<FileDescriptor> Export() const = 0;
 
  protected:
-  Slab(uint8_t* data, int64_t bytes);
+  Slab(uint8_t* data, int64_t bytes) : data_(data), bytes_(bytes) {}
 
  private:
   uint8_t* data_;
   int64_t bytes_;
-  uint64_t id_;
+};
+
+// Another process's slab, to be read. It is mapped in a step of its own, so that a new version of a
+// weight can take the addresses of the old one, and the graphs that hold them stay valid.
+class ImportedSlab {
+ public:
+  virtual ~ImportedSlab() = default;
+
+  // Call one of these, once.
+  virtual absl::StatusOr<uint8_t*> Map() = 0;
+  // `old` has the same size and device, and nothing may be reading it. It is left unmapped.
+  virtual absl::Status TakeAddressesOf(ImportedSlab& old) = 0;
 };
 
 // A part of a slab, which is taken for as long as this object lives.
@@ -55,7 +65,10 @@ class SlabPool {
   using Creator = std::function<absl::StatusOr<std::unique_ptr<Slab>>(int64_t bytes)>;
   explicit SlabPool(Creator create) : create_(std::move(create)) {}
 
-  absl::StatusOr<std::shared_ptr<const Extent>> Allocate(int64_t bytes);
+  // A weight's next version gets the offset of its `predecessor`, which has its size, in another
+  // slab if there is room for one. Only then can callers map it at the same address.
+  absl::StatusOr<std::shared_ptr<const Extent>> Allocate(int64_t bytes,
+                                                         const Extent* predecessor = nullptr);
 
  private:
   struct Tenant {
@@ -64,15 +77,23 @@ class SlabPool {
   };
   struct SharedSlab {
     // Null if no gap is wide enough.
-    std::shared_ptr<const Extent> Take(int64_t bytes);
+    std::shared_ptr<const Extent> Take(int64_t bytes, std::optional<int64_t> at);
 
     std::weak_ptr<const Slab> slab;
     std::map<int64_t, Tenant> tenants;  // By offset.
+    // Successors stay among the slabs of one lineage, whose tenants therefore fit each other's
+    // gaps.
+    int64_t lineage = 0;
   };
+
+  absl::StatusOr<std::shared_ptr<const Extent>> Place(int64_t bytes, std::optional<int64_t> at,
+                                                      int64_t lineage)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Creator create_;
   absl::Mutex mutex_;
   std::vector<SharedSlab> shared_ ABSL_GUARDED_BY(mutex_);
+  int64_t lineages_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace blockgemm

@@ -7,7 +7,7 @@
 #include <random>
 #include <utility>
 
-#include "kernels/formats/quantize.h"
+#include "kernels/formats/int4.h"
 #include "kernels/weight.h"
 
 namespace blockgemm {
@@ -20,11 +20,11 @@ class MadeUpSource final : public WeightSource {
 
   absl::Status Read(WeightSlab& slab) const override {
     const WeightShape& shape = spec_.shape;
-    const FormatInfo info = InfoOf(shape.format);
+    const FormatInfo info = InfoOf(shape);
     std::mt19937_64 random(slab.matrix * shape.n + slab.first_row);
 
     const int64_t row_bytes = CodeBytesPerRow(shape.element, shape.k);
-    const bool nibbles = shape.element == Element::kE2M1;
+    const bool nibbles = HasNibbles(shape.element);
     slab.codes.resize(slab.rows * row_bytes);
     for (size_t i = 0; i < slab.codes.size(); i += sizeof(uint64_t)) {
       // Without its top exponent bit an FP8 code is finite and below 2.
@@ -35,16 +35,14 @@ class MadeUpSource final : public WeightSource {
       for (int64_t row = 1; row <= slab.rows; ++row) slab.codes[row * row_bytes - 1] &= 0x0F;
     }
 
-    slab.scales.resize(CeilDiv<int64_t>(slab.rows, info.block_rows) *
-                       ScaleBytesPerRow(shape.format, shape.k));
-    for (size_t i = 0; i < slab.scales.size(); i += SizeOf(info.scale_type)) {
-      const auto step = static_cast<uint8_t>(random() % 4);
-      if (info.scale_type == ScaleType::kF32) {
-        const float scale = 0.01F * static_cast<float>(step + 1);
-        std::memcpy(&slab.scales[i], &scale, sizeof(scale));
-      } else {
-        slab.scales[i] = info.scale_type == ScaleType::kE8M0 ? 120 + step : 0x18 + 3 * step;
-      }
+    const int64_t scales = ScaleRows(shape, slab.rows) * ScalesPerRow(shape);
+    slab.scales.resize(scales * SizeOf(info.scale_type));
+    for (int64_t i = 0; i < scales; ++i) {
+      const auto step = static_cast<int>(random() % 4);
+      const float scale = info.scale_type == ScaleType::kE8M0
+                              ? PowerOfTwo(step - 7)
+                              : static_cast<float>(step + 1) / (nibbles ? 16 : 128);
+      StoreGroup(info.scale_type, {scale, kMiddleInt4Code - 1 + step / 2}, slab.scales.data(), i);
     }
     return absl::OkStatus();
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/formats/recipe.h"
 #include "kernels/weight.h"
 
 namespace blockgemm {
@@ -12,6 +13,13 @@ inline int64_t GlobalScaleIndex(const WeightSpec& spec, int64_t matrix, int64_t 
   int64_t segment = 0;
   while (row >= spec.segment_rows[segment]) row -= spec.segment_rows[segment++];
   return matrix * std::ssize(spec.segment_rows) + segment;
+}
+
+// The scale with which a dense row is quantized.
+inline GlobalScale GlobalScaleOf(const WeightSpec& spec, int64_t matrix, int64_t row) {
+  const GlobalScales& scales = spec.global_scales;
+  if (scales.values.empty()) return {};
+  return GivenScale(scales.values[GlobalScaleIndex(spec, matrix, row)], scales.kind);
 }
 
 // What a row's global scale multiplies its values by; 1 in a format without.

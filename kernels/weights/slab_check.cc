@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "base/errors.h"
-#include "kernels/formats/codec.h"
+#include "kernels/formats/int4.h"
+#include "kernels/formats/names.h"
 
 namespace blockgemm {
 namespace {
@@ -24,6 +25,25 @@ float LargestValue(Element element, const uint8_t* row, int64_t first, int64_t c
   return Decode(element, largest);
 }
 
+// Every code is valid, and a scale may be negative, as AutoRound's are.
+absl::Status CheckInt4Slab(const WeightShape& shape, const WeightSlab& slab) {
+  constexpr float kLargestScale = 0x1p118F;  // As for a global scale.
+  const ScaleType type = InfoOf(shape).scale_type;
+  const int64_t per_row = ScalesPerRow(shape);
+  for (int64_t i = 0; i < slab.rows * per_row; ++i) {
+    const auto [scale, zero_point] = GroupAt(type, slab.scales.data(), i);
+    if (std::abs(scale) <= kLargestScale && zero_point <= kLargestInt4Code) continue;
+    const std::string where =
+        DescribeBlock(shape, slab.matrix, slab.first_row + i / per_row, i % per_row);
+    if (zero_point > kLargestInt4Code) {
+      return Invalid("scales: the zero point of %s is %d; it must be 0 to 15", where, zero_point);
+    }
+    return Invalid("scales: the scale of %s is %g; it must be finite in %s, and at most 2^118",
+                   where, scale, NameOf(shape.scale_groups.scale_type));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::string DescribeBlock(const WeightShape& shape, int64_t matrix, int64_t row, int64_t block) {
@@ -32,6 +52,7 @@ std::string DescribeBlock(const WeightShape& shape, int64_t matrix, int64_t row,
 }
 
 absl::Status CheckSlab(const WeightShape& shape, const WeightSlab& slab) {
+  if (shape.format == Format::kInt4) return CheckInt4Slab(shape, slab);
   const FormatInfo info = InfoOf(shape.format);
   const int64_t block_k = info.block_k == 0 ? shape.k : info.block_k;
   const int64_t row_bytes = CodeBytesPerRow(shape.element, shape.k);

@@ -55,6 +55,14 @@ class Decoder {
             .kind = Optional<ScaleKind>(parent, "kind", scale.kind()).value_or(ScaleKind{})};
   }
 
+  ScaleGroups Read(const v1::ScaleGroups& groups) {
+    const ScaleGroups usual;
+    return {groups.size() == 0 ? usual.size : groups.size(),
+            Optional<DType>("scale_groups.", "scale_type", groups.scale_type())
+                .value_or(usual.scale_type),
+            groups.zero_points()};
+  }
+
   Tensor Read(const char* parent, const v1::Tensor& tensor) {
     return {.type = Required<DType>(parent, "type", tensor.type()),
             .shape = {tensor.shape().begin(), tensor.shape().end()},
@@ -75,7 +83,8 @@ class Decoder {
                                                  : BytesOf(tensor.scales()),
             .scale_layout = layout("scale_layout", tensor.scale_layout()),
             .global_scale = Read("global_scale.", tensor.global_scale()),
-            .segment_rows = {tensor.segment_rows().begin(), tensor.segment_rows().end()}};
+            .segment_rows = {tensor.segment_rows().begin(), tensor.segment_rows().end()},
+            .scale_groups = Read(tensor.scale_groups())};
   }
 
   DenseWeight Read(const v1::DenseWeight& weight) {
@@ -83,7 +92,8 @@ class Decoder {
             .format = Required<Format>("dense.", "format", weight.format()),
             .element = Optional<Element>("dense.", "element", weight.element()),
             .global_scale = Read("global_scale.", weight.global_scale()),
-            .segment_rows = {weight.segment_rows().begin(), weight.segment_rows().end()}};
+            .segment_rows = {weight.segment_rows().begin(), weight.segment_rows().end()},
+            .scale_groups = Read(weight.scale_groups())};
   }
 
   ActivationRequest Read(const v1::Activation& activation) {
@@ -103,7 +113,9 @@ class Decoder {
   WeightShape ReadShape(const char* parent, const Message& message, int64_t l) {
     const auto format = Required<Format>(parent, "format", message.format());
     const auto element = Optional<Element>(parent, "element", message.element());
-    return {format, element.value_or(InfoOf(format).element), l, message.n(), message.k()};
+    return {format,      element.value_or(InfoOf(format).element),
+            l,           message.n(),
+            message.k(), Read(message.scale_groups())};
   }
 
  private:
@@ -138,9 +150,11 @@ Timings DecodeTimings(const v1::Timings& timings) {
 }
 
 TacticInfo DecodeTactic(const v1::Tactic& tactic) {
-  const bool precise = tactic.accuracy() == v1::ACCURACY_CLASS_PRECISE;
+  // A class that this client does not know is taken for the least accurate.
+  const bool known = tactic.accuracy() != 0 && v1::AccuracyClass_IsValid(tactic.accuracy());
   return {.name = tactic.name(),
-          .accuracy = precise ? AccuracyClass::kPrecise : AccuracyClass::kNarrow,
+          .accuracy =
+              known ? static_cast<AccuracyClass>(tactic.accuracy() - 1) : AccuracyClass::kNarrow,
           .workspace_bytes = tactic.workspace_bytes(),
           .order = tactic.order()};
 }

@@ -45,6 +45,15 @@ void EncodeSegments(const Plain& plain, Message& out) {
   Assign(plain.segment_rows, out.mutable_segment_rows());
 }
 
+// Other formats have them only by the caller's mistake, which the server then names.
+template <typename Message>
+void EncodeGroups(Format format, const ScaleGroups& groups, Message& out) {
+  if (format != Format::kInt4 && groups == ScaleGroups{}) return;
+  out.mutable_scale_groups()->set_size(groups.size);
+  out.mutable_scale_groups()->set_scale_type(ToWire<v1::DataType>(groups.scale_type));
+  out.mutable_scale_groups()->set_zero_points(groups.zero_points);
+}
+
 void Describe(const Tensor& tensor, v1::Tensor& out) {
   out.set_type(ToWire<v1::DataType>(tensor.type));
   Assign(tensor.shape, out.mutable_shape());
@@ -57,6 +66,7 @@ void Describe(const QuantizedTensor& tensor, v1::QuantizedTensor& out) {
   out.set_data_layout(ToWire<v1::Layout>(tensor.data_layout));
   out.set_scale_layout(ToWire<v1::Layout>(tensor.scale_layout));
   EncodeSegments(tensor, out);
+  EncodeGroups(tensor.format, tensor.scale_groups, out);
 }
 
 void EncodeTensor(const Tensor& tensor, Bytes region, v1::Tensor& out) {
@@ -200,6 +210,7 @@ void Encode(const WeightInfo& info, v1::WeightInfo& out) {
   out.set_batch_invariant(info.batch_invariant);
   out.set_has_bias(info.has_bias);
   EncodeSegments(info, out);
+  EncodeGroups(info.shape.format, info.shape.scale_groups, out);
   out.set_device_bytes(info.device_bytes);
 }
 
@@ -235,6 +246,7 @@ void Encode(const TacticQuery& query, v1::Problem& out) {
     described.set_l(shape->l);
     described.set_n(shape->n);
     described.set_k(shape->k);
+    EncodeGroups(shape->format, shape->scale_groups, described);
   } else {
     out.set_weight(std::get<std::string>(query.weight));
   }
@@ -307,6 +319,7 @@ void Encode(const UploadRequest& request, v1::UploadHeader& out) {
     weight.set_format(ToWire<v1::Format>(dense->format));
     weight.set_element(ToWire<v1::Element>(dense->element));
     EncodeSegments(*dense, weight);
+    EncodeGroups(dense->format, dense->scale_groups, weight);
   } else {
     Describe(std::get<QuantizedTensor>(request.weight), *out.mutable_quantized());
   }

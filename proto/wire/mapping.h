@@ -52,7 +52,6 @@ struct Offer {
   WeightSpec spec;
   bool wide_scales = false;
   std::string layout;
-  uint64_t slab = 0;
   int64_t slab_bytes = 0;
   int64_t offset = 0;
   std::vector<std::string> families;
@@ -62,8 +61,8 @@ struct Offer {
     return std::tie(code, error, lease, version, spec.shape, spec.activation.recipe,
                     spec.activation.input_scale.values, spec.activation.input_scale.kind,
                     spec.batch_invariant, spec.segment_rows, spec.global_scales.values,
-                    spec.global_scales.kind, spec.bias, wide_scales, layout, slab, slab_bytes,
-                    offset, families, tuning);
+                    spec.global_scales.kind, spec.bias, wide_scales, layout, slab_bytes, offset,
+                    families, tuning);
   }
 };
 

@@ -18,7 +18,7 @@ inline constexpr auto kUnitNames = std::to_array<std::string_view>({"f32", "bf16
 // `device` is a DeviceInfo's id.
 inline ArithmeticUnit UnitOf(const Tactic& tactic, std::string_view device) {
   if (device == "cpu") return ArithmeticUnit::kF32;
-  if (tactic.accuracy == AccuracyClass::kPrecise) return ArithmeticUnit::kBf16;
+  if (tactic.accuracy != AccuracyClass::kNarrow) return ArithmeticUnit::kBf16;
   return tactic.family.ends_with("_fp4") ? ArithmeticUnit::kFp4 : ArithmeticUnit::kFp8;
 }
 
@@ -41,11 +41,8 @@ inline double OperationsOf(const WeightShape& shape, int64_t rows) {
 
 // Codes and block scales, without any back end's padding.
 inline double WeightBytesOf(const WeightShape& shape, int64_t matrices) {
-  const FormatInfo info = InfoOf(shape.format);
-  const int64_t scales =
-      CeilDiv<int64_t>(shape.n, info.block_rows) * ScalesPerRow(shape.format, shape.k);
   return static_cast<double>(matrices * (shape.n * CodeBytesPerRow(shape.element, shape.k) +
-                                         scales * SizeOf(info.scale_type)));
+                                         ScaleRows(shape, shape.n) * ScaleBytesPerRow(shape)));
 }
 
 // Of one product, in which `matrices` of the stack receive `rows` rows between them.

@@ -50,7 +50,7 @@ SlabExtents ExtentsOf(const EntryHeader& header, const WeightSlab& slab) {
                   CeilDiv(slab.rows, block_rows) * row_bytes};
   };
   return {in(kData, 1, CodeBytesPerRow(shape.element, shape.k)),
-          in(kScales, InfoOf(shape.format).block_rows, ScaleBytesPerRow(shape.format, shape.k))};
+          in(kScales, InfoOf(shape.format).block_rows, ScaleBytesPerRow(shape))};
 }
 
 // That an upload with these options would have resolved to this spec.

@@ -51,14 +51,19 @@ Counts CountsOf(const WeightSpec& spec) {
 // By EntryTensor.
 std::array<TensorType, kTensorNames.size()> TypesOf(const WeightShape& shape,
                                                     const Counts& counts) {
-  const FormatInfo info = InfoOf(shape.format);
-  const std::vector<int64_t> scales = {shape.l, CeilDiv<int64_t>(shape.n, info.block_rows),
-                                       ScalesPerRow(shape.format, shape.k)};
+  const ScaleType type = InfoOf(shape).scale_type;
+  const std::vector<int64_t> cells = {shape.l, ScaleRows(shape, shape.n), ScalesPerRow(shape)};
+  TensorType scales = {type == ScaleType::kF32 ? "F32" : "U8", SizeOf(type), cells};
+  if (HasZeroPoints(type)) {
+    scales = {"U8", 1, {cells[0], cells[1], cells[2], SizeOf(type)}};
+  } else if (IsInt4(type)) {
+    scales.dtype = IsF16(type) ? "F16" : "BF16";
+  }
   return {{{"I64", 8, {counts.segments}},
            {"F32", 4, {shape.l, counts.segments}},
            {"F32", 4, {counts.input_scales}},
            {"F32", 4, {shape.l, counts.has_bias ? shape.n : 0}},
-           {info.scale_type == ScaleType::kF32 ? "F32" : "U8", SizeOf(info.scale_type), scales},
+           scales,
            {"U8", 1, {shape.l, shape.n, CodeBytesPerRow(shape.element, shape.k)}}}};
 }
 
@@ -98,6 +103,10 @@ absl::StatusOr<WeightShape> ReadShape(const Metadata& metadata) {
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.l, metadata.Number("l", 1));
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.n, metadata.Number("n", 1));
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.k, metadata.Number("k", 1));
+  if (shape.format == Format::kInt4) {
+    BLOCKGEMM_ASSIGN_OR_RETURN(shape.scale_groups,
+                               ParseScaleGroups("scale_groups", metadata.Text("scale_groups")));
+  }
   BLOCKGEMM_RETURN_IF_ERROR(CheckShape(shape));
   return shape;
 }
@@ -202,7 +211,9 @@ std::string ToJson(const EntryHeader& header) {
   const WeightSpec& spec = header.spec;
   Json json;
   Json& metadata = json[kMetadata];
-  metadata[kVersionField] = std::to_string(kStoreFormatVersion);
+  const bool is_int4 = spec.shape.format == Format::kInt4;
+  metadata[kVersionField] = is_int4 ? "2" : "1";
+  if (is_int4) metadata["scale_groups"] = ToString(spec.shape.scale_groups);
   metadata["name"] = header.name;
   metadata["checksum"] = header.checksum;
   metadata["format"] = NameOf(spec.shape.format);

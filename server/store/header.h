@@ -12,8 +12,9 @@
 
 namespace blockgemm::server {
 
-// Goes up with any change that an earlier release would misread, or take for damage.
-inline constexpr int kStoreFormatVersion = 1;
+// Goes up with any change that an earlier release would misread, or take for damage. An entry
+// has the least version that can hold it.
+inline constexpr int kStoreFormatVersion = 2;
 
 // The widest types come first, so that every tensor is aligned.
 enum EntryTensor : uint8_t { kSegmentRows, kGlobalScale, kInputScale, kBias, kScales, kData };

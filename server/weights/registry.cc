@@ -26,21 +26,24 @@ int DefaultThreads(int cores) { return std::clamp(cores / 2, std::min(cores, 2),
 
 absl::Status BrokenOff() { return absl::CancelledError("the upload was broken off"); }
 
-// Asks before each slab whether to go on.
+// A source as the back end gets it, which asks before each slab whether to go on.
 class StoppableSource final : public WeightSource {
  public:
-  StoppableSource(const WeightSource& source, absl::FunctionRef<absl::Status()> check)
-      : source_(source), check_(check) {}
+  StoppableSource(const WeightSource& source, absl::FunctionRef<absl::Status()> check,
+                  const Weight* predecessor)
+      : source_(source), check_(check), predecessor_(predecessor) {}
 
   const WeightSpec& spec() const override { return source_.spec(); }
   absl::Status Read(WeightSlab& slab) const override {
     BLOCKGEMM_RETURN_IF_ERROR(check_());
     return source_.Read(slab);
   }
+  const Weight* predecessor() const override { return predecessor_; }
 
  private:
   const WeightSource& source_;
   const absl::FunctionRef<absl::Status()> check_;
+  const Weight* const predecessor_;
 };
 
 // Tells the operator of a failure that is no fault of the caller's.
@@ -123,12 +126,21 @@ void Registry::MakeRoom(int64_t bytes) {
   if (bytes > room) catalog_.holds().Evict(bytes - room);
 }
 
-absl::StatusOr<Registry::Pending> Registry::Begin(const UploadRequest& request) {
-  return OrUnavailable([&] { return Reserve(request); });
+absl::StatusOr<Registry::Pending> Registry::Begin(const UploadRequest& request,
+                                                  std::shared_ptr<UploadMemory> memory) {
+  return OrUnavailable([&] { return Reserve(request, std::move(memory)); });
 }
 
-absl::StatusOr<Registry::Pending> Registry::Reserve(const UploadRequest& request) {
-  BLOCKGEMM_ASSIGN_OR_RETURN(Upload upload, Upload::Begin(request, upload_bytes_));
+bool Registry::HasRoomToSpare() const {
+  const int64_t uploads = upload_bytes_.used();
+  return uploads <= upload_bytes_.limit() / 4 &&
+         weight_bytes_.used() + uploads <= max_weight_and_upload_bytes_ / 2;
+}
+
+absl::StatusOr<Registry::Pending> Registry::Reserve(const UploadRequest& request,
+                                                    std::shared_ptr<UploadMemory> memory) {
+  BLOCKGEMM_ASSIGN_OR_RETURN(Upload upload,
+                             Upload::Begin(request, std::move(memory), upload_bytes_));
   std::shared_ptr<Update> update;
   if (!request.update.empty()) {
     BLOCKGEMM_ASSIGN_OR_RETURN(update, FindUpdate(request.update));
@@ -152,12 +164,12 @@ absl::StatusOr<Registry::Pending> Registry::Reserve(const UploadRequest& request
 }
 
 absl::StatusOr<WeightHandle> Registry::Pack(const WeightSource& source, Ledger::Entry& reservation,
-                                            Turn& turn) {
+                                            Turn& turn, const Weight* predecessor) {
   const VersionedSource versioned(source);
   auto stored = std::make_unique<StoredWeight>();
   const auto check = [&turn] { return turn.CheckWanted(); };
-  BLOCKGEMM_ASSIGN_OR_RETURN(stored->weight,
-                             backend_.Load(StoppableSource(versioned, check), threads_));
+  BLOCKGEMM_ASSIGN_OR_RETURN(
+      stored->weight, backend_.Load(StoppableSource(versioned, check, predecessor), threads_));
   turn.Release();
   stored->reservation = std::move(reservation);
   stored->version = versioned.Version();
@@ -191,7 +203,11 @@ absl::StatusOr<WeightInfo> Registry::PackAndPublish(Pending& pending,
     BLOCKGEMM_ASSIGN_OR_RETURN(
         entry, update != nullptr ? update->BeginEntry(name, *source) : store->Begin(name, *source));
   }
-  const auto pack = [&] { return Pack(entry ? *entry : *source, pending.reservation, turn); };
+  const auto pack = [&] {
+    const WeightHandle served = Find(name).value_or(nullptr);
+    return Pack(entry ? *entry : *source, pending.reservation, turn,
+                served ? served->weight.get() : nullptr);
+  };
   absl::StatusOr<WeightHandle> packed = pack();
   // A device that others use too is full before the ledger is.
   while (absl::IsResourceExhausted(packed.status()) &&

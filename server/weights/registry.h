@@ -38,7 +38,11 @@ class Registry {
   // For the start. DATA_LOSS if the entry is not what its checksum says.
   absl::Status Restore(const EntryReader& entry);
 
-  absl::StatusOr<Pending> Begin(const UploadRequest& request);
+  absl::StatusOr<Pending> Begin(const UploadRequest& request,
+                                std::shared_ptr<UploadMemory> memory =
+                                    std::make_shared<UploadMemory>(UploadMemory::Kind::kPrivate));
+  // Whether memory that is kept between uploads is unlikely to be missed.
+  bool HasRoomToSpare() const;
   // Packs the weight, and gives it its name or stages it. It stops at the next slab once it is
   // `abandoned`, which several threads ask, one at a time. Failures of the host or the store are
   // also logged.
@@ -77,14 +81,15 @@ class Registry {
  private:
   class Turn;
 
-  absl::StatusOr<Pending> Reserve(const UploadRequest& request);
+  absl::StatusOr<Pending> Reserve(const UploadRequest& request,
+                                  std::shared_ptr<UploadMemory> memory);
   absl::StatusOr<WeightInfo> PackAndPublish(Pending& pending, absl::FunctionRef<bool()> abandoned);
   absl::StatusOr<Ledger::Entry> ReserveRoom(const WeightSpec& spec);
   // Evicts held versions, if that lets `bytes` more fit the limits.
   void MakeRoom(int64_t bytes);
   // Takes `reservation` only if it succeeds.
   absl::StatusOr<WeightHandle> Pack(const WeightSource& source, Ledger::Entry& reservation,
-                                    Turn& turn);
+                                    Turn& turn, const Weight* predecessor = nullptr);
   absl::StatusOr<std::shared_ptr<Update>> FindUpdate(const std::string& id) const;
   // The copy that is served, held or staged already, if there is one, and otherwise `handle`.
   WeightHandle FirstCopy(const std::string& name, WeightHandle handle) const;

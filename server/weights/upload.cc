@@ -27,25 +27,26 @@ absl::StatusOr<WeightOptions> OptionsOf(const Described& weight, const Dims& sha
                                  .element = weight.element.value_or(InfoOf(weight.format).element),
                                  .l = shape.size() == 3 ? shape.front() : 1,
                                  .n = shape[shape.size() - 2],
-                                 .k = shape.back()},
+                                 .k = shape.back(),
+                                 .scale_groups = weight.scale_groups},
                        .segment_rows = weight.segment_rows,
                        .global_scales = weight.global_scale};
 }
 
 }  // namespace
 
-absl::StatusOr<Upload> Upload::Begin(const UploadRequest& request, Ledger& host_bytes) {
+absl::StatusOr<Upload> Upload::Begin(const UploadRequest& request,
+                                     std::shared_ptr<UploadMemory> memory, Ledger& host_bytes) {
   Upload upload;
   BLOCKGEMM_RETURN_IF_ERROR(upload.Describe(request));
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto sizes, upload.PartSizes());
-  BLOCKGEMM_ASSIGN_OR_RETURN(upload.reservation_,
-                             host_bytes.Reserve("the upload", sizes[0] + sizes[1] + sizes[2]));
+  BLOCKGEMM_RETURN_IF_ERROR(memory->Fit(sizes[0] + sizes[1] + sizes[2], host_bytes));
+  MutableBytes rest = memory->bytes();
+  upload.memory_ = std::move(memory);
   const std::array<Bytes, 3> inline_parts = PartsOf(request);
   for (size_t i = 0; i < sizes.size(); ++i) {
-    absl::StatusOr<Mapping> memory = Mapping::Anonymous(sizes[i]);
-    // It is within the server's own limit, so it may fit once other work has ended.
-    if (!memory.ok()) return absl::UnavailableError(memory.status().message());
-    upload.parts_[i].memory = *std::move(memory);
+    upload.parts_[i] = rest.first(sizes[i]);
+    rest.remove_prefix(sizes[i]);
     BLOCKGEMM_ASSIGN_OR_RETURN(
         uint8_t * start, upload.Claim(static_cast<UploadPart>(i), 0, std::ssize(inline_parts[i])));
     std::copy(inline_parts[i].begin(), inline_parts[i].end(), start);
@@ -85,13 +86,14 @@ absl::StatusOr<std::array<int64_t, 3>> Upload::PartSizes() const {
 
 absl::StatusOr<uint8_t*> Upload::Claim(UploadPart part, int64_t offset, int64_t size) {
   const std::string_view name = kPartNames[static_cast<size_t>(part)];
-  auto& [memory, claimed] = parts_[static_cast<size_t>(part)];
-  const int64_t total = std::ssize(memory.bytes());
+  const MutableBytes memory = parts_[static_cast<size_t>(part)];
+  auto& claimed = claimed_[static_cast<size_t>(part)];
+  const int64_t total = std::ssize(memory);
   if (offset < 0 || offset > total - size) {
     return Invalid("%s: has %d bytes at offset %d; with this shape and layout it takes %d in all",
                    name, size, offset, total);
   }
-  if (size == 0) return memory.bytes().data();
+  if (size == 0) return memory.data();
 
   int64_t start = offset;
   int64_t end = offset + size;
@@ -111,17 +113,13 @@ absl::StatusOr<uint8_t*> Upload::Claim(UploadPart part, int64_t offset, int64_t 
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s: lies in more than %d separate pieces; send larger chunks", name, kMaxFragments));
   }
-  return memory.bytes().data() + offset;
-}
-
-Bytes Upload::BytesOfPart(UploadPart part) const {
-  return parts_[static_cast<size_t>(part)].memory.bytes();
+  return memory.data() + offset;
 }
 
 absl::StatusOr<std::unique_ptr<WeightSource>> Upload::Source(int threads) const {
   for (size_t i = 0; i < parts_.size(); ++i) {
-    const auto& [memory, claimed] = parts_[i];
-    const int64_t total = std::ssize(memory.bytes());
+    const auto& claimed = claimed_[i];
+    const int64_t total = std::ssize(parts_[i]);
     const int64_t gap = claimed.contains(0) ? claimed.at(0) : 0;
     if (gap == total) continue;
     const auto next = claimed.upper_bound(gap);
@@ -130,10 +128,10 @@ absl::StatusOr<std::unique_ptr<WeightSource>> Upload::Source(int threads) const 
   }
 
   WeightOptions options = options_;
-  if (bias_type_) options.bias = ToFloats(*bias_type_, BytesOfPart(UploadPart::kBias));
-  const Bytes data = BytesOfPart(UploadPart::kData);
+  const auto [data, scales, bias] = parts_;
+  if (bias_type_) options.bias = ToFloats(*bias_type_, bias);
   if (dense_type_) return MakeDenseSource(std::move(options), *dense_type_, data, threads);
-  return MakeQuantizedSource(std::move(options), data, BytesOfPart(UploadPart::kScales), layouts_);
+  return MakeQuantizedSource(std::move(options), data, scales, layouts_);
 }
 
 }  // namespace blockgemm::server

@@ -48,10 +48,11 @@ std::string VersionedSource::Version() const {
   const WeightShape& shape = weight.shape;
   const GlobalScales& input_scale = weight.activation.input_scale;
   // Names, unlike the enums' numbers, are public and so will stay.
-  const std::string options = absl::StrFormat(
+  std::string options = absl::StrFormat(
       "%s %s %d %d %d %s %s %s %d", NameOf(shape.format), NameOf(shape.element), shape.l, shape.n,
       shape.k, NameOf(weight.global_scales.kind), ToString(weight.activation.recipe),
       NameOf(input_scale.kind), weight.batch_invariant);
+  if (shape.format == Format::kInt4) options += " " + ToString(shape.scale_groups);
   const Digest digest =
       Sha256({BytesOf(options), BytesOf(weight.segment_rows), BytesOf(weight.global_scales.values),
               BytesOf(input_scale.values), BytesOf(weight.bias), BytesOf(digests_)});

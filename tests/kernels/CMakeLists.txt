@@ -10,7 +10,9 @@ add_library(blockgemm_conformance OBJECT
   conformance/ffn_harness.cc
   conformance/ffn_test.cc
   conformance/harness.cc
+  conformance/int4_test.cc
   conformance/known_answers_test.cc
+  conformance/loading_test.cc
   conformance/options_test.cc
   conformance/vectors_test.cc)
 target_link_libraries(blockgemm_conformance PUBLIC blockgemm_test_support)

@@ -30,7 +30,7 @@ TEST(Activation, Defaults) {
   names.reserve(kFormats.size());
   for (const Format format : kFormats) names.push_back(ToString(SpecOf(format).activation.recipe));
   EXPECT_THAT(names, testing::ElementsAre("mxfp4:even", "nvfp4:row", "mxfp8:rceil", "fp8_block",
-                                          "fp8_channel:row", "fp8_tensor:e4m3:call"));
+                                          "fp8_channel:row", "fp8_tensor:e4m3:call", "none"));
 }
 
 TEST(Activation, EveryLegalRecipeIsReachedByItsName) {

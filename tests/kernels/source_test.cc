@@ -45,7 +45,10 @@ TEST(Source, ADenseWeightStaysCloseInEveryFormatAndType) {
       values[i] *= (row < shape.n ? 1.0F : 64.0F) * (row % shape.n < kSlabRows ? 1.0F : 4.0F);
     }
     const reference::Matrices weight = Must(Read(DenseOf(shape, values)));
-    const double step = std::ldexp(1.0, -InfoOf(shape.element).mantissa_bits);
+    // Of the row's largest value. INT4's scale is rounded, which may clip that one a little.
+    const double step = shape.format == Format::kInt4
+                            ? 1 / 7.0
+                            : std::ldexp(1.0, -InfoOf(shape.element).mantissa_bits);
     for (int64_t row = 0; row < shape.l * shape.n; ++row) {
       const auto original = absl::MakeConstSpan(values).subspan(row * shape.k, shape.k);
       const std::vector<double> decoded = weight.Row(row / shape.n, row % shape.n);
@@ -96,7 +99,7 @@ TEST(Source, BadScalesAndCodesAreNamed) {
               IsInvalid("row 128, block 1", "inf"));
 
   for (const WeightShape& shape : EveryKind(3, 300, 2)) {
-    if (shape.element == Element::kE2M1) continue;
+    if (HasNibbles(shape.element)) continue;
     TestWeight weight = Ones(shape);
     weight.data.back() = shape.element == Element::kE5M2 ? 0xFC : 0x7F;
     EXPECT_THAT(Read(weight).status(), IsInvalid("matrix 1, row 2", "NaN or Inf"));
@@ -107,6 +110,21 @@ TEST(Source, BadScalesAndCodesAreNamed) {
   EXPECT_TRUE(Read(huge).ok());
   huge.data.back() = 0x40;
   EXPECT_THAT(Read(huge).status(), IsInvalid("row 0, block 1", "past float32"));
+}
+
+TEST(Source, Int4TakesOnlyItsOwnGroups) {
+  const auto check = [](Format format, const ScaleGroups& groups) {
+    return CheckShape({format, InfoOf(format).element, 1, 8, 64, groups});
+  };
+  EXPECT_THAT(check(Format::kInt4, {.size = 48}), IsInvalid("48", "32, 64, 128"));
+  EXPECT_THAT(check(Format::kInt4, {.scale_type = DType::kF32}), IsInvalid("float32"));
+  EXPECT_THAT(check(Format::kMxfp4, {.zero_points = true}), IsInvalid("only int4"));
+
+  TestWeight weight = Ones({Format::kInt4, Element::kUint4, 1, 2, 64, {32, DType::kF16, true}});
+  weight.scales[3 * 3 + 2] = 16;
+  EXPECT_THAT(Read(weight).status(), IsInvalid("row 1, block 1", "zero point"));
+  weight.scales[3 + 1] = 0x7C;
+  EXPECT_THAT(Read(weight).status(), IsInvalid("row 0, block 1", "inf"));
 }
 
 TEST(Source, TheEarliestBadDenseValueIsNamed) {

@@ -143,10 +143,10 @@ TEST(Tuning, AMalformedTableAddsNothing) {
   source.Set(At(1), "small");
   source.Set(At(64), "large");
   std::string bad_format = source.ToJson();
-  bad_format.replace(bad_format.rfind("\"mxfp4\""), 7, "\"int4\"");
+  bad_format.replace(bad_format.rfind("\"mxfp4\""), 7, "\"int3\"");
 
   TuningTable table("d", "b");
-  EXPECT_THAT(table.AddJson(bad_format).status(), IsInvalid("int4"));
+  EXPECT_THAT(table.AddJson(bad_format).status(), IsInvalid("int3"));
   for (const char* text : {"", "[]", R"({"entries": 3})", R"({"entries": [{"device": 1}]})"}) {
     EXPECT_THAT(table.AddJson(text).status(), IsInvalid("not a table")) << text;
   }

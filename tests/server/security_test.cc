@@ -65,9 +65,9 @@ TEST_F(Guarded, AComputeTokenMayDoAllButChangeWeightsAndTactics) {
       EXPECT_EQ(as_user, as_owner) << path;
     }
   }
-  EXPECT_THAT(denied, ElementsAre(MethodPath("UploadWeights"), MethodPath("DeleteWeights"),
-                                  MethodPath("UpdateModel"), MethodPath("DeleteModel"),
-                                  MethodPath("OpenMapping")));
+  EXPECT_THAT(denied, ElementsAre(MethodPath("UploadWeights"), MethodPath("UploadLocally"),
+                                  MethodPath("DeleteWeights"), MethodPath("UpdateModel"),
+                                  MethodPath("DeleteModel"), MethodPath("OpenMapping")));
 
   v1::TuneRequest tune;
   Encode(TacticQuery{.weight = ShapeOf(Format::kMxfp4, 16, 32)}, *tune.mutable_problem());

@@ -53,12 +53,14 @@ UploadRequest UploadOf(const std::string& name, const TestWeight& weight) {
                                  shape.format,
                                  shape.element,
                                  options.global_scales,
-                                 options.segment_rows};
+                                 options.segment_rows,
+                                 shape.scale_groups};
   } else {
     request.weight =
         QuantizedTensor{shape.format,          shape.element,         dims,
                         weight.data,           weight.layouts.data,   weight.scales,
-                        weight.layouts.scales, options.global_scales, options.segment_rows};
+                        weight.layouts.scales, options.global_scales, options.segment_rows,
+                        shape.scale_groups};
   }
   if (!options.bias.empty())
     request.bias = {DType::kF32, {shape.l, shape.n}, BytesOf(options.bias)};

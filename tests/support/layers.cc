@@ -26,8 +26,10 @@ void SetOwnQ(const Recipe& recipe, float scale, WeightOptions& options) {
 
 TestLayer RandomLayer(const LayerPlan& plan, Random& random) {
   const auto make = [&](Format format, int64_t n, int64_t k, float input_scale) {
-    TestWeight weight = RandomWeight(ShapeOf(format, n, k, plan.experts), plan.values, random,
-                                     1 / std::sqrt(static_cast<float>(k)));
+    WeightShape shape = ShapeOf(format, n, k, plan.experts);
+    if (format == Format::kInt4) shape.scale_groups = random.Pick(kEveryScaleGroups);
+    TestWeight weight =
+        RandomWeight(shape, plan.values, random, 1 / std::sqrt(static_cast<float>(k)));
     if (plan.recipe) SetOwnQ(*plan.recipe, input_scale, weight.options);
     if (plan.biases) weight.options.bias = SmallIntegers(plan.experts * n, random);
     for (float& bias : weight.options.bias) bias /= 4;

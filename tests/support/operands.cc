@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "kernels/formats/int4.h"
 #include "kernels/formats/names.h"
 #include "kernels/formats/quantize.h"
 #include "tests/support/status.h"
@@ -16,28 +17,41 @@ namespace {
 // The bytes that hold only codes of the wanted kind.
 Bytes CodeAlphabet(Element element, Values values) {
   const auto wanted = [&](int code) {
+    if (element == Element::kUint4) return true;
     const float value = Decode(element, code);
     if (values == Values::kIntegers) return std::abs(value) <= 3 && value == std::trunc(value);
     return std::isfinite(value);
   };
   Bytes alphabet;
   for (int byte = 0; byte < 256; ++byte) {
-    if (element == Element::kE2M1 ? wanted(byte % 16) && wanted(byte / 16) : wanted(byte)) {
+    if (HasNibbles(element) ? wanted(byte % 16) && wanted(byte / 16) : wanted(byte)) {
       alphabet.push_back(byte);
     }
   }
   return alphabet;
 }
 
-Bytes RandomScales(Format format, int64_t rows, int64_t k, Values values, Random& random) {
-  const ScaleType type = InfoOf(format).scale_type;
+// Of either sign, and in float16 down among its subnormals.
+ScaleGroup RandomInt4Group(ScaleType type, Values values, float row_factor, Random& random) {
+  const int span = values != Values::kWide ? 3 : IsF16(type) ? 18 : 20;
+  const float magnitude = values == Values::kIntegers
+                              ? row_factor * random.PowerOfTwo(-2, -1)
+                              : (1 + random.Uniform()) * random.PowerOfTwo(-span, span) / 32;
+  return {random.OneIn(4) ? -magnitude : magnitude, random.Between(0, kLargestInt4Code)};
+}
+
+Bytes RandomScales(const FormatInfo& format, int64_t rows, int64_t k, Values values,
+                   Random& random) {
+  const ScaleType type = format.scale_type;
   const int64_t per_row = ScalesPerRow(format, k);
   const int span = values == Values::kWide ? 20 : 3;
-  Bytes scales(rows * ScaleBytesPerRow(format, k));
+  Bytes scales(rows * per_row * SizeOf(type));
   for (int64_t row = 0; row < rows; ++row) {
     const float row_factor = random.PowerOfTwo(-1, 1);
     for (int64_t i = row * per_row; i < (row + 1) * per_row; ++i) {
-      if (values == Values::kIntegers) {
+      if (IsInt4(type)) {
+        StoreGroup(type, RandomInt4Group(type, values, row_factor, random), scales.data(), i);
+      } else if (values == Values::kIntegers) {
         StoreScale(type, row_factor * random.PowerOfTwo(0, 1), scales.data(), i);
       } else if (type == ScaleType::kE4M3) {
         scales[i] = random.Between(0, 0x7E);
@@ -96,10 +110,6 @@ Bytes Rearrange(const Bytes& plain, const StoredMatrix& matrix, int64_t matrices
   return stored;
 }
 
-int64_t ScaleRows(const WeightShape& shape) {
-  return CeilDiv<int64_t>(shape.n, InfoOf(shape.format).block_rows);
-}
-
 // `bytes` holds `m` rows.
 absl::Span<const uint8_t> RowRange(const Bytes& bytes, int64_t m, int64_t first, int64_t count) {
   if (bytes.empty()) return {};
@@ -136,9 +146,10 @@ WeightShape ShapeOf(Format format, int64_t n, int64_t k, int64_t l) {
 
 std::vector<WeightShape> EveryKind(int64_t n, int64_t k, int64_t l) {
   std::vector<WeightShape> shapes;
-  shapes.reserve(kFormats.size() + 1);
+  shapes.reserve(kFormats.size() + 2);
   for (const Format format : kFormats) shapes.push_back(ShapeOf(format, n, k, l));
   shapes.push_back({Format::kFp8Tensor, Element::kE5M2, l, n, k});
+  shapes.push_back({Format::kInt4, Element::kUint4, l, n, k, {32, DType::kF16, true}});
   return shapes;
 }
 
@@ -150,8 +161,8 @@ absl::StatusOr<std::unique_ptr<WeightSource>> TestWeight::Source() const {
 TestWeight TestWeight::In(const WeightLayouts& other) const {
   const WeightShape& shape = options.shape;
   const auto codes = Must(StoredMatrix::OfCodes("", other.data, shape.element, shape.n, shape.k));
-  const auto blocks =
-      Must(StoredMatrix::OfScales("", other.scales, shape.format, ScaleRows(shape), shape.k));
+  const auto blocks = Must(StoredMatrix::OfScales(
+      "", other.scales, shape.format, ScaleRows(shape, shape.n), shape.k, shape.scale_groups));
   return {.options = options,
           .data = Rearrange(data, codes, shape.l),
           .scales = Rearrange(scales, blocks, shape.l),
@@ -168,7 +179,8 @@ TestWeight RandomWeight(const WeightShape& shape, Values values, Random& random,
   }
   weight.data = RandomBytes(shape.l * shape.n * CodeBytesPerRow(shape.element, shape.k),
                             CodeAlphabet(shape.element, values), random);
-  weight.scales = RandomScales(shape.format, shape.l * ScaleRows(shape), shape.k, values, random);
+  weight.scales =
+      RandomScales(InfoOf(shape), shape.l * ScaleRows(shape, shape.n), shape.k, values, random);
   if (InfoOf(shape.format).has_global_scale) {
     GlobalScales& scales = weight.options.global_scales = RandomGlobalScale(values, 1, random);
     while (std::ssize(scales.values) < shape.l) {
@@ -181,18 +193,20 @@ TestWeight RandomWeight(const WeightShape& shape, Values values, Random& random,
 TestWeight WeightOf(const WeightShape& shape,
                     const std::function<float(int64_t, int64_t)>& code_value) {
   const int64_t row_bytes = CodeBytesPerRow(shape.element, shape.k);
-  const int bits = InfoOf(shape.element).bits;
+  const int bits = HasNibbles(shape.element) ? 4 : 8;
   TestWeight weight{.options = {.shape = shape}, .data = Bytes(shape.l * shape.n * row_bytes)};
   for (int64_t row = 0; row < shape.l * shape.n; ++row) {
     for (int64_t i = 0; i < shape.k; ++i) {
-      weight.data[row * row_bytes + i * bits / 8] |= Encode(shape.element, code_value(row, i))
-                                                     << i * bits % 8;
+      const float value = code_value(row, i);
+      const uint8_t code =
+          shape.element == Element::kUint4 ? NearestInt4Code(value) : Encode(shape.element, value);
+      weight.data[row * row_bytes + i * bits / 8] |= code << i * bits % 8;
     }
   }
-  const int64_t rows = shape.l * ScaleRows(shape);
-  weight.scales.resize(rows * ScaleBytesPerRow(shape.format, shape.k));
-  for (int64_t i = 0; i < rows * ScalesPerRow(shape.format, shape.k); ++i) {
-    StoreScale(InfoOf(shape.format).scale_type, 1, weight.scales.data(), i);
+  const int64_t rows = shape.l * ScaleRows(shape, shape.n);
+  weight.scales.resize(rows * ScaleBytesPerRow(shape));
+  for (int64_t i = 0; i < rows * ScalesPerRow(shape); ++i) {
+    StoreGroup(InfoOf(shape).scale_type, {1, kMiddleInt4Code}, weight.scales.data(), i);
   }
   return weight;
 }
@@ -268,7 +282,7 @@ Call RandomCall(const WeightSpec& weight, const CallPlan& plan, Random& random) 
     activation = Must(ResolveQuantizedX(shape, recipe.format, recipe.element, global));
     call.x = RandomBytes(call.m * CodeBytesPerRow(recipe.element, shape.k),
                          CodeAlphabet(recipe.element, plan.values), random);
-    call.x_scales = RandomScales(recipe.format, call.m, shape.k, plan.values, random);
+    call.x_scales = RandomScales(InfoOf(recipe.format), call.m, shape.k, plan.values, random);
   } else {
     if (plan.recipe && recipe.source == ScaleSource::kGiven) {
       activation.input_scale = RandomGlobalScale(plan.values, plan.magnitude, random);

@@ -36,7 +36,7 @@ Bytes Dense(DType type, absl::Span<const float> values);
 Bytes RandomBytes(int64_t count, const Bytes& alphabet, Random& random);
 
 WeightShape ShapeOf(Format format, int64_t n, int64_t k, int64_t l = 1);
-// One shape of each format, and one more for E5M2.
+// One shape of each format, one more for E5M2, and one for INT4 with none of its defaults.
 std::vector<WeightShape> EveryKind(int64_t n, int64_t k, int64_t l = 1);
 
 struct TestWeight {

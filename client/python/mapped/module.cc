@@ -42,6 +42,14 @@ absl::StatusOr<MappedWeight> Map(Object<Mapper> mapper, Text name, Text version)
   return mapper->Map(name, version);
 }
 
+absl::StatusOr<MappedWeight> MapSuccessor(Object<Mapper> mapper, Object<MappedWeight> old,
+                                          Text version) {
+  return mapper->MapSuccessor(*old, version);
+}
+
+int64_t AwaitsTakeover(Object<MappedWeight> weight) { return weight->awaits_takeover() ? 1 : 0; }
+absl::Status TakeOver(Object<MappedWeight> weight) { return weight->TakeOver(); }
+
 absl::StatusOr<ActivationRequest> Activation(Name format, Name element, Name rule, Name source,
                                              std::optional<bool> power_of_two, Text scales,
                                              bool divides) {
@@ -123,8 +131,10 @@ std::vector<PyMethodDef> Functions() {
   std::vector<PyMethodDef> functions = OrderedCallFunctions();
   functions.insert(
       functions.end(),
-      {Bind<Open>("open"), Bind<Map>("map"), Bind<Activation>("activation"), Bind<Gemm>("gemm"),
-       Bind<XRowBytes>("x_row_bytes"), Bind<XScaleRowBytes>("x_scale_row_bytes"),
+      {Bind<Open>("open"), Bind<Map>("map"), Bind<MapSuccessor>("map_successor"),
+       Bind<AwaitsTakeover>("awaits_takeover"), Bind<TakeOver>("take_over"),
+       Bind<Activation>("activation"), Bind<Gemm>("gemm"), Bind<XRowBytes>("x_row_bytes"),
+       Bind<XScaleRowBytes>("x_scale_row_bytes"),
        Bind<WorkspaceBytes<MappedGemm>>("gemm_workspace_bytes"), Bind<RunGemm>("run_gemm"),
        Bind<Ffn>("ffn"), Bind<WorkspaceBytes<MappedFfn>>("ffn_workspace_bytes"),
        Bind<RunFfn>("run_ffn"), PyMethodDef{}});

@@ -1,14 +1,16 @@
-// The preshuffle into the layout of packed_layout.h, as a pure host function.
+// Which packing of packed_layout.h a weight gets, and where its parts lie. Pure host code.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/layout/packed_layout.h"
 #include "kernels/weight.h"
 
 namespace blockgemm::gpu {
+
+// Of the weight's blocks, on a GPU where it has them.
+BlockLayout LayoutOf(const WeightShape& shape);
 
 // Whether cuBLASLt could serve the weight, on some GPU that this build has kernels for.
 bool MayLiePlain(const WeightShape& shape);
@@ -32,15 +34,5 @@ struct PackedOffsets {
   int64_t input_scales;  // float32 [l], if any
   int64_t total;
 };
-
-struct PackedSlab {
-  std::vector<uint8_t> blocks;  // Or a plain weight's codes.
-  std::vector<uint8_t> plain_scales;
-  std::vector<float> multipliers;
-  bool wide_scales = false;
-};
-
-// Reuses the memory of `packed`.
-void PackSlab(const WeightSpec& spec, const WeightSlab& slab, Packing packing, PackedSlab& packed);
 
 }  // namespace blockgemm::gpu

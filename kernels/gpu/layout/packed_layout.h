@@ -10,6 +10,12 @@
 // k in a dot product is free if X agrees, so a lane can own whole scale blocks; and with adjacent
 // rows it ends up with adjacent outputs, which it stores as one word.
 //
+// INT4 has 1, 2 or 4 groups to a tile, and its blocks differ in size accordingly. A scale for each
+// row is the row's multiplier, over one group whose scale is 1.
+//
+//   scales       [warp 4][g 8][group][row 2][bf16]
+//   zero points  [warp 4][g 8][group][row 2][1 byte], if the weight has them
+//
 // FP8 without one-byte scales is swizzled instead: laid out as operands.cuh's E4M3 tiles, with a
 // warp's even rows before its odd ones, so that wgmma can take it from shared memory.
 //
@@ -48,13 +54,15 @@ enum class Packing : uint8_t {
   kMxfp8,
   kFp8Block,
   kFp8,
+  kInt4,
+  kAsymmetricInt4,
   kSpreadMxfp4,
   kSpreadNvfp4,
   kPlainNvfp4,
   kPlainMxfp8,
   kPlainFp8
 };
-inline constexpr int kPackings = 10;
+inline constexpr int kPackings = 12;
 
 BLOCKGEMM_HOST_DEVICE constexpr bool IsPlain(Packing packing) {
   return packing >= Packing::kPlainNvfp4;
@@ -62,6 +70,10 @@ BLOCKGEMM_HOST_DEVICE constexpr bool IsPlain(Packing packing) {
 
 BLOCKGEMM_HOST_DEVICE constexpr bool IsSpread(Packing packing) {
   return packing == Packing::kSpreadMxfp4 || packing == Packing::kSpreadNvfp4;
+}
+
+BLOCKGEMM_HOST_DEVICE constexpr bool IsInt4(Packing packing) {
+  return packing == Packing::kInt4 || packing == Packing::kAsymmetricInt4;
 }
 
 // The packing that holds the same formats on any GPU.
@@ -73,11 +85,14 @@ BLOCKGEMM_HOST_DEVICE constexpr Packing Blocked(Packing packing) {
 }
 
 constexpr bool HasE4M3Decoder(Packing packing) {
-  return packing != Packing::kNvfp4 && packing != Packing::kMxfp8 && !IsSpread(packing);
+  return packing != Packing::kNvfp4 && packing != Packing::kMxfp8 && !IsSpread(packing) &&
+         !IsInt4(packing);
 }
 
-BLOCKGEMM_HOST_DEVICE constexpr Packing PackingOf(Format format) {
-  const FormatInfo info = InfoOf(format);
+BLOCKGEMM_HOST_DEVICE constexpr Packing PackingOf(const FormatInfo& info) {
+  if (info.element == Element::kUint4) {
+    return HasZeroPoints(info.scale_type) ? Packing::kAsymmetricInt4 : Packing::kInt4;
+  }
   if (info.block_k == 0) return Packing::kFp8;
   if (info.scale_type == ScaleType::kF32) return Packing::kFp8Block;
   if (info.scale_type == ScaleType::kE4M3) return Packing::kNvfp4;
@@ -89,11 +104,14 @@ struct BlockLayout {
   int row_scales;    // One-byte scales over them.
   bool float_scale;  // One float32, padded so that every block starts on a line of the cache.
   bool swizzled;
+  int groups = 0;       // Of INT4, in a tile of K.
+  int group_bytes = 0;  // Of one group in one row.
 
   BLOCKGEMM_HOST_DEVICE constexpr int warp_code_bytes() const { return kLanes * 2 * row_words * 4; }
   BLOCKGEMM_HOST_DEVICE constexpr int code_bytes() const { return 4 * warp_code_bytes(); }
   BLOCKGEMM_HOST_DEVICE constexpr int bytes() const {
-    return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 128 : 0);
+    return code_bytes() + 4 * kLanes * 2 * row_scales + (float_scale ? 128 : 0) +
+           kBlockRows * groups * group_bytes;
   }
 
   // Within a block that is not swizzled.
@@ -102,6 +120,17 @@ struct BlockLayout {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int ScaleOffset(int warp, int lane) const {
     return code_bytes() + (warp * kLanes + lane) * 2 * row_scales;
+  }
+
+  // Of INT4: the index of a lane's pair of scales, and where that pair and its zero points lie.
+  BLOCKGEMM_HOST_DEVICE constexpr int GroupIndex(int warp, int lane) const {
+    return (warp * kLanes + lane) * groups >> 2;
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int GroupScaleOffset(int index) const {
+    return code_bytes() + index * 4;
+  }
+  BLOCKGEMM_HOST_DEVICE constexpr int ZeroPointOffset(int index) const {
+    return code_bytes() + kBlockRows * groups * 2 + index * 2;
   }
 
   // Where word `word` of a lane's row 0 or 1 stands among the words that it loads. Unswizzled FP8
@@ -113,14 +142,19 @@ struct BlockLayout {
   }
 
   // Within a warp's codes, of word `word` of values 32t to 32t + 31 in row 2g + `row`.
-  constexpr int WordOffset(int g, int t, int row, int word) const {
+  BLOCKGEMM_HOST_DEVICE constexpr int WordOffset(int g, int t, int row, int word) const {
     const int index = WordIndex(row, word);
     if (swizzled) return (row * 8 + g) * kTileK + (index % 8 ^ g) * 16 + t * 4;
     return (index / 4 * kLanes + g * 4 + t) * 16 + index % 4 * 4;
   }
 };
 
-BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutOf(Packing packing) {
+// Shared memory is laid out for the most groups, so that one kernel serves every size of them.
+inline constexpr int kMostTileGroups = kTileK / kLaneK;
+
+BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutOf(Packing packing,
+                                                     int groups = kMostTileGroups) {
+  if (IsInt4(packing)) return {4, 0, false, false, groups, packing == Packing::kInt4 ? 2 : 3};
   if (Blocked(packing) == Packing::kMxfp4) return {4, 1, false, false};
   if (Blocked(packing) == Packing::kNvfp4) return {4, 2, false, false};
   if (Blocked(packing) == Packing::kMxfp8) return {8, 1, false, false};
@@ -154,5 +188,8 @@ inline constexpr int kMaxFoldedDrop = 11;
 // An NVFP4 scale is stored without subnormals, as five exponent bits of this bias and three
 // mantissa bits, so that one multiply-add turns it into a bf16.
 inline constexpr int kNvfp4ScaleBias = 9;
+// INT4 codes are read as bf16 subnormals, which only huge scales bring back into range. So a row's
+// scales are stored with the largest in this binade, and the row's multiplier makes up for it.
+inline constexpr int kInt4ScaleExponent = 127;
 
 }  // namespace blockgemm::gpu

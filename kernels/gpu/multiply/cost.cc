@@ -31,10 +31,9 @@ double LaunchTime() { return kLaunch; }
 double CallTime(const Variant& variant, const Problem& problem, const Load& load,
                 double memory_rate) {
   const int k_tiles = KTiles(problem.shape);
-  const Packing packing = PackingOf(problem.shape.format);
   const double weight_bytes =
       static_cast<double>(problem.groups * CeilDiv<int64_t>(problem.shape.n, kBlockRows)) *
-      k_tiles * LayoutOf(packing).bytes();
+      k_tiles * LayoutOf(problem.shape).bytes();
   const double x_bytes =
       static_cast<double>(problem.m * problem.shape.k) * (2 + SizeOf(variant.unit));
   const int late_tiles =

@@ -12,6 +12,7 @@
 #include "kernels/call.h"
 #include "kernels/gating.h"
 #include "kernels/gpu/device.h"
+#include "kernels/gpu/layout/pack.h"
 #include "kernels/gpu/steps/params.h"
 #include "kernels/gpu/vendor/runtime.h"
 

@@ -132,7 +132,7 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
   }
 
   const Packing packing = PackingOn(device, weight.spec());
-  const BlockLayout layout = LayoutOf(packing);
+  const BlockLayout layout = LayoutOf(packing, LayoutOf(shape).groups);
   auto* const scratch = static_cast<uint8_t*>(context.workspace);
   const MultiplyParams params{.prepare = input,
                               .finish = finish,
@@ -140,7 +140,8 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                               .block_row_bytes = schedule.k_tiles * layout.bytes(),
                               .row_blocks = static_cast<int>(CeilDiv<int64_t>(shape.n, kBlockRows)),
                               .row_tiles = schedule.row_tiles,
-                              .element = shape.element};
+                              .element = shape.element,
+                              .tile_groups = static_cast<uint8_t>(layout.groups)};
   Product product{variant, packing, problem, cases, schedule, params, scratch};
   PrepareParams& prepare = product.params.prepare;
   prepare.call_largest = reinterpret_cast<uint32_t*>(scratch);

@@ -31,6 +31,11 @@ OperandCases CasesOf(const Problem& problem) {
           .listed = problem.in_layer};
 }
 
+AccuracyClass AccuracyOf(const Variant& variant, const WeightShape& shape) {
+  if (variant.unit != Unit::kBf16) return AccuracyClass::kNarrow;
+  return shape.format == Format::kInt4 ? AccuracyClass::kRounded : AccuracyClass::kPrecise;
+}
+
 Tactic TacticOf(const Device& device, int id, Problem problem) {
   const Variant& variant = Variants()[id];
   problem.groups = problem.shape.l;  // A launch cannot see how its rows are grouped.
@@ -39,13 +44,12 @@ Tactic TacticOf(const Device& device, int id, Problem problem) {
       variant.feed == Feed::kGathered
           ? PaddedWorkspaceBytes(problem.shape, problem.m, kNarrowTile)
           : variant.family->ScheduleOf(device, variant, problem, CasesOf(problem)).workspace.bytes;
-  return {
-      .id = id,
-      .name = variant.name,
-      .accuracy = variant.unit == Unit::kBf16 ? AccuracyClass::kPrecise : AccuracyClass::kNarrow,
-      .order = variant.order(),
-      .workspace_bytes = workspace_bytes,
-      .family = variant.family_name};
+  return {.id = id,
+          .name = variant.name,
+          .accuracy = AccuracyOf(variant, problem.shape),
+          .order = variant.order(),
+          .workspace_bytes = workspace_bytes,
+          .family = variant.family_name};
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ class SharingGpu final : public SharingDevice {
     return gpu::CreateSlab(api_, device_.ordinal, bytes);
   }
 
-  absl::StatusOr<std::unique_ptr<Slab>> ImportSlab(int descriptor, int64_t bytes) override {
+  absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(int descriptor, int64_t bytes) override {
     const CurrentDevice current(device_.ordinal);
     return gpu::ImportSlab(api_, device_.ordinal, descriptor, bytes);
   }

@@ -1,5 +1,7 @@
 #include "kernels/gpu/sharing/slab.h"
 
+#include <utility>
+
 #include "base/status.h"
 #include "kernels/formats/types.h"
 
@@ -8,42 +10,39 @@ namespace {
 
 using Address = VirtualMemory::Address;
 
-class GpuSlab final : public Slab {
+// Physical memory, and the addresses that it has in this process.
+class Allocation final : public ImportedSlab {
  public:
-  // Takes `handle` over, also if it fails.
-  static absl::StatusOr<std::unique_ptr<Slab>> Map(const VirtualMemory& api, int ordinal,
-                                                   VirtualMemory::Handle handle, int64_t bytes,
-                                                   bool writable) {
-    Address address{};
-    const absl::Status reserved =
-        api.Check(api.reserve(&address, bytes, 0, Address{}, 0), "reserve a slab's addresses");
-    auto slab = std::make_unique<GpuSlab>(api, ordinal, handle, address, bytes);
-    BLOCKGEMM_RETURN_IF_ERROR(reserved);
-    BLOCKGEMM_RETURN_IF_ERROR(api.Check(api.map(address, bytes, 0, handle, 0), "map a slab"));
-    const VirtualMemory::Access access = {
-        {VirtualMemory::kOnDevice, ordinal},
-        writable ? VirtualMemory::kReadWrite : VirtualMemory::kRead};
-    BLOCKGEMM_RETURN_IF_ERROR(api.Check(api.set_access(address, bytes, &access, 1), "open a slab"));
-    return slab;
-  }
+  // Takes `handle` over.
+  Allocation(const VirtualMemory& api, int ordinal, VirtualMemory::Handle handle, int64_t bytes,
+             bool writable)
+      : api_(api), ordinal_(ordinal), handle_(handle), bytes_(bytes), writable_(writable) {}
 
-  GpuSlab(const VirtualMemory& api, int ordinal, VirtualMemory::Handle handle, Address address,
-          int64_t bytes)
-      : Slab(reinterpret_cast<uint8_t*>(address), bytes),
-        api_(api),
-        ordinal_(ordinal),
-        handle_(handle),
-        address_(address) {}
-
-  // A step that Map never reached fails here, and does no harm.
-  ~GpuSlab() override {
+  ~Allocation() override {
     const CurrentDevice current(ordinal_);
-    (void)api_.unmap(address_, bytes());
-    (void)api_.unreserve(address_, bytes());
+    if (address_ != Address{}) {
+      (void)api_.unmap(address_, bytes_);
+      (void)api_.unreserve(address_, bytes_);
+    }
     (void)api_.release(handle_);
   }
 
-  absl::StatusOr<FileDescriptor> Export() const override {
+  absl::StatusOr<uint8_t*> Map() override {
+    const CurrentDevice current(ordinal_);
+    BLOCKGEMM_RETURN_IF_ERROR(
+        api_.Check(api_.reserve(&address_, bytes_, 0, Address{}, 0), "reserve a slab's addresses"));
+    BLOCKGEMM_RETURN_IF_ERROR(MapAtAddress());
+    return reinterpret_cast<uint8_t*>(address_);
+  }
+
+  absl::Status TakeAddressesOf(ImportedSlab& old) override {
+    const CurrentDevice current(ordinal_);
+    address_ = std::exchange(static_cast<Allocation&>(old).address_, Address{});
+    BLOCKGEMM_RETURN_IF_ERROR(api_.Check(api_.unmap(address_, bytes_), "unmap a slab"));
+    return MapAtAddress();
+  }
+
+  absl::StatusOr<FileDescriptor> Export() const {
     const CurrentDevice current(ordinal_);
     int descriptor = -1;
     BLOCKGEMM_RETURN_IF_ERROR(api_.Check(
@@ -52,10 +51,31 @@ class GpuSlab final : public Slab {
   }
 
  private:
+  absl::Status MapAtAddress() const {
+    BLOCKGEMM_RETURN_IF_ERROR(api_.Check(api_.map(address_, bytes_, 0, handle_, 0), "map a slab"));
+    const VirtualMemory::Access access = {
+        {VirtualMemory::kOnDevice, ordinal_},
+        writable_ ? VirtualMemory::kReadWrite : VirtualMemory::kRead};
+    return api_.Check(api_.set_access(address_, bytes_, &access, 1), "open a slab");
+  }
+
   const VirtualMemory api_;
   const int ordinal_;
   const VirtualMemory::Handle handle_;
-  const Address address_;
+  const int64_t bytes_;
+  const bool writable_;
+  Address address_{};
+};
+
+class GpuSlab final : public Slab {
+ public:
+  GpuSlab(std::unique_ptr<Allocation> allocation, uint8_t* data, int64_t bytes)
+      : Slab(data, bytes), allocation_(std::move(allocation)) {}
+
+  absl::StatusOr<FileDescriptor> Export() const override { return allocation_->Export(); }
+
+ private:
+  const std::unique_ptr<Allocation> allocation_;
 };
 
 }  // namespace
@@ -71,14 +91,16 @@ absl::StatusOr<std::unique_ptr<Slab>> CreateSlab(const VirtualMemory& api, int o
   VirtualMemory::Handle handle{};
   BLOCKGEMM_RETURN_IF_ERROR(
       api.Check(api.create(&handle, bytes, &properties, 0), "allocate a weight"));
-  return GpuSlab::Map(api, ordinal, handle, bytes, /*writable=*/true);
+  auto allocation = std::make_unique<Allocation>(api, ordinal, handle, bytes, /*writable=*/true);
+  BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t* const data, allocation->Map());
+  return std::make_unique<GpuSlab>(std::move(allocation), data, bytes);
 }
 
-absl::StatusOr<std::unique_ptr<Slab>> ImportSlab(const VirtualMemory& api, int ordinal,
-                                                 int descriptor, int64_t bytes) {
+absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(const VirtualMemory& api, int ordinal,
+                                                         int descriptor, int64_t bytes) {
   VirtualMemory::Handle handle{};
   BLOCKGEMM_RETURN_IF_ERROR(api.Check(api.Import(&handle, descriptor), "import a slab"));
-  return GpuSlab::Map(api, ordinal, handle, bytes, /*writable=*/false);
+  return std::make_unique<Allocation>(api, ordinal, handle, bytes, /*writable=*/false);
 }
 
 }  // namespace blockgemm::gpu

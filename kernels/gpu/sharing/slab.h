@@ -18,9 +18,9 @@ namespace blockgemm::gpu {
 
 absl::StatusOr<std::unique_ptr<Slab>> CreateSlab(const VirtualMemory& api, int ordinal,
                                                  int64_t bytes);
-// Maps it read-only, which is this process's choice: the driver would grant it more.
-absl::StatusOr<std::unique_ptr<Slab>> ImportSlab(const VirtualMemory& api, int ordinal,
-                                                 int descriptor, int64_t bytes);
+// It is mapped read-only, which is this process's choice: the driver would grant it more.
+absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(const VirtualMemory& api, int ordinal,
+                                                         int descriptor, int64_t bytes);
 
 // Makes a GPU current for a scope, in a thread that may be working with another.
 class CurrentDevice {

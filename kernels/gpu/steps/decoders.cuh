@@ -1,12 +1,13 @@
-// Decoders: from a lane's share of a packed block to tensor-core operands, exactly.
+// Decoders: from a lane's share of a packed block to tensor-core operands. All but INT4's are
+// exact.
 //
 // Widening drops a code's bits onto the low exponent and high mantissa bits of a bf16. That reads
 // as the code's value times a fixed, tiny power of two, subnormal codes included. One packed
 // multiply then applies the block scale and takes the power of two out again.
 #pragma once
 
-#include "kernels/formats/codec.h"
-#include "kernels/gpu/layout/packed_layout.h"
+#include "kernels/formats/int4.h"
+#include "kernels/gpu/steps/params.h"
 #include "kernels/gpu/vendor/primitives.cuh"
 
 namespace blockgemm::gpu {
@@ -26,23 +27,30 @@ struct Fragment {
   static constexpr int kRowScales = kLayout.row_scales;
   static constexpr bool kFloatScale = kLayout.float_scale;
   static constexpr bool kSwizzled = kLayout.swizzled;
-  static constexpr int kBlockBytes = kLayout.bytes();
+  static constexpr bool kZeroPoints = kPacking == Packing::kAsymmetricInt4;
 
   uint32_t words[kPieces * 4];
   uint32_t scales;
+  uint32_t zero_points;
 
   // Where this lane's bytes start within any block.
   struct Place {
     uint32_t codes;
     uint32_t scales;
+    uint32_t zero_points;
   };
 
-  BLOCKGEMM_DEVICE static Place PlaceIn(uint32_t warp) {
-    constexpr BlockLayout kBlock = LayoutOf(kPacking);
+  BLOCKGEMM_DEVICE static Place PlaceIn(const MultiplyParams& params, uint32_t warp) {
+    const BlockLayout block = LayoutIn<kPacking>(params);
     const uint32_t lane = MmaLane();
     const uint32_t unit = kSwizzled ? lane / 4 * 8 + (lane % 4 ^ lane / 4) : lane;
-    return {warp * kBlock.warp_code_bytes() + unit * 16,
-            kBlock.code_bytes() + (warp * kLanes + lane) * 2 * kRowScales};
+    const uint32_t codes = warp * block.warp_code_bytes() + unit * 16;
+    if constexpr (IsInt4(kPacking)) {
+      const int group = block.GroupIndex(warp, lane);
+      return {codes, static_cast<uint32_t>(block.GroupScaleOffset(group)),
+              static_cast<uint32_t>(block.ZeroPointOffset(group))};
+    }
+    return {codes, block.code_bytes() + (warp * kLanes + lane) * 2 * kRowScales};
   }
 
   // `load` fetches 16 bytes.
@@ -61,8 +69,11 @@ struct Fragment {
   BLOCKGEMM_DEVICE void ReadScales(const uint8_t* block, const Place& place) {
     if constexpr (kRowScales == 1) {
       scales = *reinterpret_cast<const uint16_t*>(block + place.scales);
-    } else if constexpr (kRowScales == 2 || kFloatScale) {
+    } else if constexpr (kRowScales == 2 || kFloatScale || IsInt4(kPacking)) {
       scales = *reinterpret_cast<const uint32_t*>(block + place.scales);
+    }
+    if constexpr (kZeroPoints) {
+      zero_points = *reinterpret_cast<const uint16_t*>(block + place.zero_points);
     }
   }
 
@@ -186,6 +197,31 @@ requires(kPacking == Packing::kNvfp4 ||
     const uint32_t scale = PowerOfTwoBf16x2(118 - kNvfp4ScaleBias) +
                            fragment.ScaleByte(row * 2 + j / 2) * InBothHalves(1 << 4);
     return MultiplyBf16x2(WidenFp4(fragment, row, j, i), scale);
+  }
+};
+
+// The low byte of a bf16 reads as that integer times 2^-133, so a mask alone widens a code, and
+// leaves a high nibble 16 times too large. The one rounding is that of (code - zero point) * scale.
+template <Packing kPacking>
+requires(IsInt4(kPacking)) struct Decoder<kPacking> {
+  static constexpr float kBf16Gain = 1 << (133 - kInt4ScaleExponent);
+
+  Element element;
+
+  BLOCKGEMM_DEVICE uint32_t Bf16(const Fragment<kPacking>& fragment, int row, int j, int i) const {
+    constexpr uint32_t kSigns = InBothHalves(0x8000);
+    const int shift = i % 2 * 4;
+    const uint32_t codes = fragment.Word(row, j) >> (i / 2 * 8) & InBothHalves(0xF << shift);
+    const uint32_t own = Permute(fragment.scales, 0, row == 0 ? 0x1010 : 0x3232);
+    const uint32_t scale = shift == 0 ? own : MultiplyBf16x2(own, PowerOfTwoBf16x2(-4));
+    if constexpr (Fragment<kPacking>::kZeroPoints) {
+      const uint32_t zero_point = Permute(fragment.zero_points, 0, row == 0 ? 0x4040 : 0x4141);
+      const uint32_t steps = FmaBf16x2(codes, PowerOfTwoBf16x2(0), (zero_point << shift) + kSigns);
+      return FmaBf16x2(steps, scale, kSigns);
+    } else {
+      // Eight times the scale is exact, so one multiply-add also subtracts.
+      return FmaBf16x2(codes, scale, MultiplyBf16x2(own, kSigns | InBothHalves(kMiddleInt4Code)));
+    }
   }
 };
 

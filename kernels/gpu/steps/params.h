@@ -68,8 +68,8 @@ struct Operands {
 // What prepare is compiled for. Aligned bf16 rows have code of their own for each format's usual
 // recipe, with half the instructions; one general version serves every other input. A Format
 // converts by value.
-enum class InputCase : uint8_t { kUnquantized = kFormatCount, kGeneral };
-inline constexpr int kInputCases = kFormatCount + 2;
+enum class InputCase : uint8_t { kUnquantized = kActivationFormatCount, kGeneral };
+inline constexpr int kInputCases = kActivationFormatCount + 2;
 
 // `recipe` with the fields that a case fixes set to their values.
 BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recipe) {
@@ -86,7 +86,7 @@ BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recip
 // format of Q.
 constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
   const bool foreign = input_case < InputCase::kUnquantized &&
-                       PackingOf(static_cast<Format>(input_case)) != Blocked(packing);
+                       PackingOf(InfoOf(static_cast<Format>(input_case))) != Blocked(packing);
   return foreign ? InputCase::kGeneral : input_case;
 }
 
@@ -149,6 +149,13 @@ struct MultiplyParams {
   int k_split_log2;  // Warps of a block that share K.
   Element element;
   bool waits_for_tiles;  // The previous kernel writes groups.tiles.
+  uint8_t tile_groups;   // As in BlockLayout.
 };
+
+// The weight's own layout, which is a constant for every packing but INT4's.
+template <Packing kPacking>
+BLOCKGEMM_HOST_DEVICE constexpr BlockLayout LayoutIn(const MultiplyParams& params) {
+  return LayoutOf(kPacking, params.tile_groups);
+}
 
 }  // namespace blockgemm::gpu

@@ -69,7 +69,6 @@ absl::Status MappedCaller::Offer(const mapping::Request& request) {
                           .spec = weight.spec(),
                           .wide_scales = weight.wide_scales(),
                           .layout = std::move(share->layout),
-                          .slab = share->slab->id(),
                           .slab_bytes = share->slab->bytes(),
                           .offset = share->offset,
                           .families = std::move(share->families),

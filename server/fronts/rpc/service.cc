@@ -10,6 +10,7 @@
 #include "proto/wire/framing.h"
 #include "server/engine/tuner.h"
 #include "server/fronts/mapped/front.h"
+#include "server/fronts/rpc/weights/local_uploads.h"
 #include "server/fronts/rpc/weights/models.h"
 #include "server/fronts/rpc/weights/uploads.h"
 
@@ -67,6 +68,8 @@ Service::Service(RpcFront::Parts parts, Gate& gate)
   };
   add("UploadWeights", Role::kOwner,
       UploadMethod(registry_, parts_.metrics, workers_, committers_));
+  add("UploadLocally", Role::kOwner,
+      LocalUploadMethod(registry_, parts_.metrics, workers_, committers_));
   add("DeleteWeights", Role::kOwner, Unary(&Service::DeleteWeights));
   add("GetWeights", Role::kCompute, Unary(&Service::GetWeights));
   add("ListWeights", Role::kCompute, Unary(&Service::ListWeights));

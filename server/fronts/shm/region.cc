@@ -74,14 +74,7 @@ absl::StatusOr<std::unique_ptr<Region>> Region::Create(Backend& backend, int64_t
 bool Region::HandOver(FileDescriptor socket) {
   socket_ = std::move(socket);
   const FileDescriptor memory = std::move(memory_);
-  const int number = memory.get();
-  DescriptorMessage message;
-  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
-  control->cmsg_len = CMSG_LEN(sizeof(number));
-  control->cmsg_level = SOL_SOCKET;
-  control->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(control), &number, sizeof(number));
-  return sendmsg(socket_.get(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) == 1;
+  return SendDescriptor(socket_.get(), memory.get());
 }
 
 absl::Status Region::ReadRequest(v1::GemmStreamRequest& message) {

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <iterator>
 #include <set>
@@ -24,7 +23,10 @@ struct Size {
 };
 
 // The default Q and weight-only, between which the tactics differ most.
-std::array<Recipe, 2> MainRecipes(Format format) { return {DefaultRecipe(format), Recipe{}}; }
+std::vector<Recipe> MainRecipes(Format format) {
+  if (!DefaultRecipe(format).quantizes) return {Recipe{}};
+  return {DefaultRecipe(format), Recipe{}};
+}
 
 void CheckIntegers(std::initializer_list<Size> sizes) {
   Random random(1);
@@ -43,14 +45,16 @@ TEST(Small, EveryTacticOfEveryFormat) {
   Random random(2);
   std::vector<WeightShape> shapes = EveryKind(72, 648);
   std::ranges::copy(EveryKind(72, 200), std::back_inserter(shapes));  // For tactics of short rows.
-  std::set<std::tuple<Backend*, Format, Element, std::string_view>> launched;
+  std::set<std::tuple<Backend*, Format, Element, bool, std::string_view>> launched;
   for (const WeightShape& shape : shapes) {
     const Subject subject(RandomWeight(shape, Values::kIntegers, random));
     for (const Recipe& recipe : LegalRecipes(shape.format)) {
       std::set<Backend*> prepared;  // Each Q runs at least once.
       const auto is_new = [&](const Trial& trial) {
         const bool first = prepared.insert(trial.backend).second;
-        return launched.emplace(trial.backend, shape.format, shape.element, trial.tactic.name)
+        return launched
+                   .emplace(trial.backend, shape.format, shape.element,
+                            shape.scale_groups.zero_points, trial.tactic.name)
                    .second ||
                first;
       };
@@ -67,7 +71,7 @@ TEST(Small, AStackWithEveryOperand) {
     const Subject subject(RandomWeight(shape, Values::kIntegers, random));
     const CallPlan plan{.group_rows = {2, 0, 9},
                         .values = Values::kIntegers,
-                        .x_quantized = true,
+                        .x_quantized = DefaultRecipe(shape.format).quantizes,
                         .y_type = DType::kF16,
                         .beta = 1,
                         .bias = true};
@@ -99,7 +103,7 @@ TEST(Shapes, MoreTilesThanAGpuHasBlocks) {
   Random random(7);
   std::vector<int32_t> group_rows(360);
   for (size_t i = 0; i < group_rows.size(); ++i) group_rows[i] = i % 60 == 0 ? 301 : i % 7;
-  for (const Format format : {Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
+  for (const Format format : {Format::kMxfp4, Format::kNvfp4, Format::kFp8Block, Format::kInt4}) {
     const WeightShape shape = ShapeOf(format, 264, 40, std::ssize(group_rows));
     const Subject subject(RandomWeight(shape, Values::kIntegers, random));
     for (const DType y_type : {DType::kBf16, DType::kF32}) {
@@ -114,7 +118,7 @@ TEST(Shapes, MoreTilesThanAGpuHasBlocks) {
 TEST(Shapes, ABlockStreamsSeveralTilesOnAGpu) {
   if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
   Random random(8);
-  for (const Format format : {Format::kMxfp4, Format::kFp8Block}) {
+  for (const Format format : {Format::kMxfp4, Format::kFp8Block, Format::kInt4}) {
     const Subject subject(RandomWeight(ShapeOf(format, 34000, 1304), Values::kIntegers, random));
     for (const int64_t m : {2, 19}) {
       const CallPlan plan{.m = m, .values = Values::kIntegers};
@@ -144,6 +148,7 @@ void CheckData(Size size, Values values, Demand demand, float w_magnitude = 1,
                float x_magnitude = 1) {
   Random random(5);
   for (const WeightShape& shape : EveryKind(size.n, size.k)) {
+    if (w_magnitude != 1 && IsF16(InfoOf(shape).scale_type)) continue;  // Past its scales' range.
     const Subject subject(RandomWeight(shape, values, random, w_magnitude));
     for (const Recipe& recipe : MainRecipes(shape.format)) {
       const CallPlan plan{

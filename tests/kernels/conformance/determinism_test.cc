@@ -56,7 +56,7 @@ TEST(Determinism, MergedCallsKeepTheBitsOfLoneOnes) {
   const std::vector<int64_t> piece_rows = {1, 0, 7, 26};
   for (const WeightShape& shape : EveryKind(45, 701)) {
     const Subject subject(RandomWeight(shape, Values::kNormal, random));
-    for (const bool x_quantized : {false, true}) {
+    for (const bool x_quantized : {false, DefaultRecipe(shape.format).quantizes}) {
       const CallPlan plan{.m = 34,
                           .recipe = RowWiseRecipe(shape.format),
                           .x_quantized = x_quantized,
@@ -193,6 +193,7 @@ TEST(Isolation, AQuantizedRowWithANanScaleOrCode) {
   constexpr int64_t kRow = 2;
   Random random(27);
   for (const WeightShape& shape : EveryKind(16, 531)) {
+    if (!DefaultRecipe(shape.format).quantizes) continue;
     const Subject subject(RandomWeight(shape, Values::kNormal, random));
     Call zeroed = RandomCall(subject.spec(), {.m = 5, .x_quantized = true}, random);
     const Recipe recipe = zeroed.options.activation.recipe;

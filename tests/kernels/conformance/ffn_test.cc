@@ -65,7 +65,7 @@ TEST(Small, ARaggedLayerWithManyRoutes) {
 
 TEST(Small, ALayerWithItsGatingInTheEpilogue) {
   Random random(54);
-  for (const Format format : {Format::kNvfp4, Format::kFp8Block}) {
+  for (const Format format : {Format::kNvfp4, Format::kFp8Block, Format::kInt4}) {
     const TestLayer layer =
         RandomLayer({.format = format, .experts = 2, .k = 136, .inner = 64, .n = 24}, random);
     LayerSubject(layer).CheckBits(
@@ -230,7 +230,10 @@ TEST(Ffn, NormalDataIsCloseToFloat64) {
         squared_norm += std::pow(expected[i].value, 2);
       }
       const double error = std::sqrt(squared_error / squared_norm);
-      if (!(error <= 1e-3)) trial.Fail(call, "relative Frobenius error " + std::to_string(error));
+      // In the rounded class each of gate, up and down adds an error of its own.
+      const bool rounds = trial.down.tactic.accuracy == AccuracyClass::kRounded;
+      const double limit = rounds ? 2 * reference::FrobeniusLimit(AccuracyClass::kRounded) : 1e-3;
+      if (!(error <= limit)) trial.Fail(call, "relative Frobenius error " + std::to_string(error));
     }
   }
 }

@@ -85,7 +85,7 @@ void Compare(const Trial& trial, const Call& call, Demand demand, const Output& 
     squared_norm += expected[i].value * expected[i].value;
   }
   const double error = std::sqrt(squared_error / squared_norm);
-  const double limit = accuracy == AccuracyClass::kPrecise ? 1e-4 : 1e-3;
+  const double limit = reference::FrobeniusLimit(accuracy);
   if (error > limit) {
     trial.Fail(call, absl::StrFormat("relative Frobenius error %.3g, over %g", error, limit));
   }
@@ -222,7 +222,7 @@ std::vector<Trial> Subject::Trials(const Call& call) const {
       for (const Tactic& tactic : tactics) {
         const Trial trial{Backends()[i].get(), loaded_[i].get(), tactic,
                           accumulation == Accumulation::kFast};
-        if (accumulation == Accumulation::kPrecise && tactic.accuracy != AccuracyClass::kPrecise) {
+        if (accumulation == Accumulation::kPrecise && tactic.accuracy == AccuracyClass::kNarrow) {
           trial.Fail(call, "is narrow, and listed for precise accumulation");
         }
         if (seen.insert(tactic.name).second) trials.push_back(trial);

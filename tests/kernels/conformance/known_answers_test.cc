@@ -95,13 +95,13 @@ TEST(KnownAnswers, ADenseWeightThatIsAlmostAllZero) {
   for (const Format format : kFormats) {
     const WeightShape shape = ShapeOf(format, 256, 256);
     std::vector<float> w(shape.n * shape.k);
-    w[0] = Plain(format);
+    w[0] = format == Format::kInt4 ? -7.5F : Plain(format);  // Whose nearest code is -8.
     const Subject subject(TestWeight{
         .options = {.shape = shape}, .dense_type = DType::kF32, .data = Dense(DType::kF32, w)});
     // NVFP4's measured global scale, 448, has no exact reciprocal.
     const Demand demand = format == Format::kNvfp4 ? Demand::kFrobenius : Demand::kEquality;
     const std::vector<double> y = subject.Check(PlainCall(shape, 1), demand);
-    EXPECT_DOUBLE_EQ(y[0], Plain(format) * Plain(format));
+    EXPECT_DOUBLE_EQ(y[0], (format == Format::kInt4 ? -8 : Plain(format)) * Plain(format));
     EXPECT_THAT(absl::MakeSpan(y).subspan(1), Each(0));
   }
 }

@@ -2,11 +2,14 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <vector>
 
 #include "kernels/formats/codec.h"
+#include "kernels/gpu/load/row_packer.h"
+#include "kernels/gpu/load/staging.h"
 #include "kernels/reference/reference.h"
 #include "tests/support/operands.h"
 #include "tests/support/status.h"
@@ -14,8 +17,33 @@
 namespace blockgemm::test {
 namespace {
 
+// One slab of a weight, as the kernel would pack it.
+struct PackedSlab {
+  PackedSlab(const WeightSpec& spec, const WeightSlab& slab, gpu::Packing packing) {
+    const gpu::PackedOffsets offsets(spec);
+    std::vector<uint8_t> staging(gpu::StagingOffsets(spec.shape, slab.rows, 0).total);
+    std::vector<uint8_t> weight(offsets.total, 0xFF);
+    const gpu::PackParams params =
+        StageForPacking(spec, slab, packing, staging.data(), weight.data());
+    for (int row = 0; row < params.padded_rows(); ++row) {
+      const gpu::RowPacker packer(params, row);
+      uint32_t top = 0;
+      for (int run = 0; run < packer.runs(); ++run) top = std::max(top, packer.ExponentField(run));
+      for (int run = 0; run < packer.runs(); ++run) packer.Pack(run, top);
+    }
+    const int64_t count = int64_t{params.padded_rows() / gpu::kBlockRows} * params.slab.k_tiles;
+    blocks.assign(params.blocks, params.blocks + count * params.layout.bytes());
+    multipliers.assign(params.multipliers, params.multipliers + slab.rows);
+    wide_scales = *params.wide_scales != 0;
+  }
+
+  std::vector<uint8_t> blocks;
+  std::vector<float> multipliers;
+  bool wide_scales;
+};
+
 // One value of a packed slab, found by the drawing in packed_layout.h and not by its functions.
-double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row, int64_t k) {
+double Unpack(const WeightShape& shape, const PackedSlab& slab, int64_t row, int64_t k) {
   const bool nibbles = shape.element == Element::kE2M1;
   const FormatInfo format = InfoOf(shape.format);
   const bool float_scale = shape.format == Format::kFp8Block;
@@ -46,27 +74,24 @@ double Unpack(const WeightShape& shape, const gpu::PackedSlab& slab, int64_t row
          (row < std::ssize(slab.multipliers) ? slab.multipliers[row] : 1);
 }
 
-gpu::PackedSlab PackOneSlab(const TestWeight& weight, gpu::Packing packing) {
+PackedSlab PackOneSlab(const TestWeight& weight, gpu::Packing packing) {
   const auto source = Must(weight.Source());
-  gpu::PackedSlab packed;
-  Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
-    gpu::PackSlab(source->spec(), slab, packing, packed);
-    return absl::OkStatus();
-  }));
-  return packed;
+  WeightSlab slab{.rows = weight.options.shape.n};
+  Must(source->Read(slab));
+  return {source->spec(), slab, packing};
 }
 
 TEST(Pack, KeepsEveryValueAndPadsWithZeros) {
   Random random(1);
   for (const WeightShape& shape : EveryKind(131, 275, 2)) {
+    if (shape.format == Format::kInt4) continue;  // Its scales are rounded; see int4_test.cc.
     for (const Values values : {Values::kNormal, Values::kFullRange, Values::kWide}) {
       const TestWeight weight = RandomWeight(shape, values, random);
       const auto source = Must(weight.Source());
       const auto truth = Must(reference::Matrices::Read(*source));
-      gpu::PackedSlab packed;
       int wrong = 0;
       Must(ForEachSlab(*source, 1, [&](const WeightSlab& slab, int) {
-        gpu::PackSlab(source->spec(), slab, gpu::PackingOf(shape.format), packed);
+        const PackedSlab packed(source->spec(), slab, gpu::PackingOf(InfoOf(shape)));
         for (int64_t row = 0; row < CeilDiv<int64_t>(slab.rows, 64) * 64; ++row) {
           std::vector<double> expected;
           if (row < slab.rows) expected = truth.Row(slab.matrix, slab.first_row + row);

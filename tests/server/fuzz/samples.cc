@@ -43,7 +43,9 @@ std::vector<v1::GemmStreamRequest> Calls(Bytes region) {
          .beta = 3,
          .c = Dense(2, kN),
          .bias = Dense(1, kN)});
-    add({.weight = name, .x = Quantized(format, 1), .output_type = DType::kF32});
+    if (DefaultRecipe(format).quantizes) {
+      add({.weight = name, .x = Quantized(format, 1), .output_type = DType::kF32});
+    }
   }
   add({.weight = "nvfp4", .x = Dense(1, kK), .activation = {.input_scale = {{0.5F}}}});
   add({.weight = "gate_up", .x = Dense(3, kK), .group_rows = {1, 2}, .activation = {.none = true}});
@@ -124,6 +126,10 @@ std::vector<std::string> UploadSamples() {
     add({.name = "w", .weight = DenseWeight{Dense(kN, kK), format}, .bias = Dense(1, kN)});
     add({.name = "w", .weight = Quantized(format, kN), .activation = {.none = true}});
   }
+  add({.name = "w",
+       .weight = DenseWeight{.values = Dense(kN, kK),
+                             .format = Format::kInt4,
+                             .scale_groups = {32, DType::kF16, true}}});
   add({.name = "w",
        .weight = DenseWeight{.values = {DType::kBf16, {2, kN, 1}, Zeros(4 * kN)},
                              .format = Format::kNvfp4,

@@ -109,6 +109,7 @@ TEST_F(Store, DenseWeightsOfExtremeMagnitudeComeBack) {
   {
     const TestServer host(stored_);
     for (const WeightShape& shape : EveryKind(2, 32)) {
+      if (!InfoOf(shape).has_global_scale) continue;
       for (const float value : {0.0F, 0x1p127F}) {
         const TestWeight weight = {
             {.shape = shape}, DType::kF32, Dense(DType::kF32, std::vector(64, value))};
@@ -254,10 +255,10 @@ TEST_F(Store, AnEntryOfANewerFormatStopsTheStartAndIsLeftUntouched) {
   TestServer(stored_).UploadOnes("w", 1, 32);
   const fs::path file = EntryOf(store_, "w");
   const std::string newer = absl::StrReplaceAll(
-      ReadFile(file), {{R"(store_version":"1")", R"(store_version":"2")"}, {"mxfp4", "mxfp2"}});
+      ReadFile(file), {{R"(store_version":"1")", R"(store_version":"3")"}, {"mxfp4", "mxfp2"}});
   WriteFile(file, newer);
-  ExpectNoStart(stored_, file.string(), "format version 2", "reads up to 1");
-  ExpectNoStart({.preload = store_}, "format version 2");
+  ExpectNoStart(stored_, file.string(), "format version 3", "reads up to 2");
+  ExpectNoStart({.preload = store_}, "format version 3");
   EXPECT_EQ(ReadFile(file), newer);
 }
 

@@ -1,5 +1,5 @@
-"""Format version 1. The store in v1/ was written on a CPU, and is never written again: every
-release must serve it, on every device."""
+"""The stores in v1/ and v2/ were written on a CPU, and are never written again: every release must
+serve them, on every device."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ import pytest
 import blockgemm
 from blockgemm import Divisor, Multiplier
 
-FIXTURE = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / version for version in ("v1", "v2"))
 
 # Each format and each Q at least once. By name: the shape, and the options of the upload.
 WEIGHTS = {
@@ -38,7 +38,15 @@ WEIGHTS = {
     "fp8_tensor/e5m2": ((3, 5), {"element": "e5m2", "activation": "fp8_tensor:e5m2"}),
     "fp8_tensor/e5m2-pow2": ((3, 5), {"activation": "fp8_tensor:e5m2:pow2"}),
     "fp8_tensor/e5m2-given": ((3, 5), {"activation": "fp8_tensor:e5m2", "input_scale": 0.001}),
+    "int4": ((3, 129), {"bias": np.float32([1, -2, 0.5])}),
+    "int4/two-slabs": ((2, 130, 3), {"group_size": -1, "scale_dtype": "float16"}),
+    "int4/zero-points": ((3, 33), {"group_size": 32, "zero_points": True}),
+    "int4/float16": ((3, 65), {"group_size": 64, "scale_dtype": "float16", "zero_points": True}),
 }
+
+
+def fixture_of(name):
+    return V2 if name.startswith("int4") else V1
 
 
 def upload(client, name):
@@ -65,7 +73,9 @@ class Entry:
         self.tensors = {
             key: np.frombuffer(
                 content[start:][slice(*tensor["data_offsets"])],
-                {"U8": "u1", "F32": "<f4", "I64": "<i8"}[tensor["dtype"]],
+                {"U8": "u1", "F32": "<f4", "I64": "<i8", "BF16": oracle.BF16, "F16": "<f2"}[
+                    tensor["dtype"]
+                ],
             ).reshape(tensor["shape"])
             for key, tensor in header.items()
         }
@@ -90,6 +100,7 @@ class Entry:
             for row in range(0, int(self.fields["n"]), 128)
         )
         keys = "format element l n k global_scale_kind activation input_scale_kind batch_invariant"
+        keys += " scale_groups" * (self.fields["format"] == "int4")
         options = " ".join(self.fields[key] for key in keys.split()).encode()
         vectors = map(bytes_of, ["segment_rows", "global_scale", "input_scale", "bias"])
         return digest(options, *vectors, slabs).hex()
@@ -97,8 +108,10 @@ class Entry:
     def values(self):
         format, n, k = self.fields["format"], int(self.fields["n"]), int(self.fields["k"])
         codes = self.tensors["data"]
-        if self.fields["element"] == "e2m1":
+        if self.fields["element"] in ("e2m1", "uint4"):
             codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), n, -1)[..., :k]
+        if format == "int4":
+            return self._int4_values(codes.astype(float))
         values = codes.view(getattr(oracle, self.fields["element"].upper())).astype(float)
         if (scales := self.tensors.get("scales")) is not None:
             if format.startswith("mx"):
@@ -113,10 +126,19 @@ class Entry:
             values = values / of_row if divides else values * of_row
         return values
 
+    def _int4_values(self, codes):
+        size, dtype, *has_zero_points = self.fields["scale_groups"].split(":")
+        scales, zero_points = self.tensors["scales"], 8
+        groups = np.arange(codes.shape[-1]) // (codes.shape[-1] if size == "row" else int(size))
+        if has_zero_points:
+            scales, zero_points = scales[..., :2].copy().view(dtype)[..., 0], scales[..., groups, 2]
+        return (codes - zero_points) * scales[..., groups].astype(float)
+
 
 @pytest.fixture(scope="module", params=["--preload", "--store"])
 def restored(request, start_server, tmp_path_factory):
-    copy = shutil.copytree(FIXTURE, tmp_path_factory.mktemp("v1") / "store")
+    copy = shutil.copytree(V1, tmp_path_factory.mktemp("fixtures") / "store")
+    shutil.copytree(V2, copy, dirs_exist_ok=True)
     with (
         start_server(request.param, str(copy)) as server,
         blockgemm.Client(server.address) as client,
@@ -136,7 +158,7 @@ def fresh_store(start_server, tmp_path_factory):
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_the_fixture_serves_what_was_uploaded(restored, client, name):
-    entry = Entry(FIXTURE, name)
+    entry = Entry(fixture_of(name), name)
     assert restored.get(name).version == entry.fields["checksum"] == entry.checksum()
     oracle.assert_holds(restored, name, entry.values())
     assert restored.get(name) == upload(client, name)
@@ -145,7 +167,10 @@ def test_the_fixture_serves_what_was_uploaded(restored, client, name):
 
 def test_every_device_writes_the_same_files(fresh_store):
     for name in WEIGHTS:
-        assert Entry(fresh_store, name).path.read_bytes() == Entry(FIXTURE, name).path.read_bytes()
+        assert (
+            Entry(fresh_store, name).path.read_bytes()
+            == Entry(fixture_of(name), name).path.read_bytes()
+        )
 
 
 def test_the_safetensors_library_reads_and_rewrites_entries(fresh_store, start_server, tmp_path):

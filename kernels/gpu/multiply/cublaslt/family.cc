@@ -95,8 +95,8 @@ class CublasLt final : public Family {
   double EstimateNanoseconds(const Device& device, const Variant& variant,
                              const Problem& problem) const override {
     const double k = KTiles(problem.shape) * kTileK;
-    const double row_bytes = 1.0 * KTiles(problem.shape) *
-                             LayoutOf(PackingOf(problem.shape.format)).bytes() / kBlockRows;
+    const double row_bytes =
+        1.0 * KTiles(problem.shape) * LayoutOf(problem.shape).bytes() / kBlockRows;
     const double code_bytes = variant.unit == Unit::kE2M1 ? 0.5 : 1;
     const auto n = static_cast<double>(problem.shape.n);
     const double memory = static_cast<double>(problem.groups) * n * row_bytes / kMemoryRate;

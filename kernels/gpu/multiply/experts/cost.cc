@@ -41,8 +41,7 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,
                                       k_tiles * kLatency + kBetweenTiles);
-  const double bytes =
-      experts * row_blocks * k_tiles * LayoutOf(PackingOf(problem.shape.format)).bytes();
+  const double bytes = experts * row_blocks * k_tiles * LayoutOf(problem.shape).bytes();
   return kStart + kNetOfSavedSteps * Overlap({bytes / kMemoryRate, busiest});
 }
 

@@ -1,5 +1,5 @@
-// The experts kernel's consumer for FP4. A warpgroup decodes 64 rows of the weight, and runs the
-// wgmma kernel's loop at the narrowest width that covers the tile's tokens.
+// The experts kernel's consumer for 4-bit codes. A warpgroup decodes 64 rows of the weight, and
+// runs the wgmma kernel's loop at the narrowest width that covers the tile's tokens.
 #pragma once
 
 #include "kernels/gpu/multiply/experts/slots.cuh"

@@ -13,8 +13,7 @@ class ExpertProducer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
   static constexpr int kLinesPerTile = SizeOf(Config::kUnit);
-  static constexpr int kBlockBytes = LayoutOf(Config::kPacking).bytes();
-  static constexpr int kCopiedBytes = Config::kShared.block_bytes;
+  static constexpr int kBlockPitch = Config::kShared.block_bytes;
   static constexpr int kBarrier = kConsumerBarrier;  // The consumers have no use for it here.
   // Of a block row, asked of L2 while the kernel before this one still prepares X.
   static constexpr int kEarlyBytes = 16 << 10;
@@ -127,14 +126,16 @@ class ExpertProducer {
 
   BLOCKGEMM_DEVICE void RequestWeights(const uint8_t* block_row, int k_tile) const {
     if (!ElectLane()) return;
-    ArriveAndExpect(ring_.full(), block_row == nullptr ? 0 : kCopiedBytes);
+    const int block_bytes = LayoutIn<Config::kPacking>(params_).bytes();
+    const int copied = Config::kWhole.swapped ? kBlockPitch : block_bytes;
+    ArriveAndExpect(ring_.full(), block_row == nullptr ? 0 : copied);
     if (block_row == nullptr) return;
-    const uint8_t* block = block_row + k_tile * kBlockBytes;
-    BulkCopy(SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kCopiedBytes, block,
-             kCopiedBytes, ring_.full(), params_.weights_read_once ? kEvictFirst : kEvictNormal);
+    const uint8_t* block = block_row + k_tile * block_bytes;
+    BulkCopy(SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kBlockPitch, block,
+             copied, ring_.full(), params_.weights_read_once ? kEvictFirst : kEvictNormal);
     if constexpr (Config::kFloatScale) {
       StartCopy(reinterpret_cast<float*>(ring_.stage() + Config::kShared.weight_scales) + warp_,
-                reinterpret_cast<const float*>(block + kCopiedBytes));
+                reinterpret_cast<const float*>(block + copied));
     }
   }
 

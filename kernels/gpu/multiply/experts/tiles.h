@@ -38,7 +38,7 @@ inline constexpr std::array<ExpertTile, 4> kExpertTiles = {{
 constexpr bool IsCompiled(const ExpertTile& tile, Packing packing, Unit unit) {
   if (LayoutOf(packing).swizzled) return tile.swapped && unit == Unit::kE4M3;
   if (tile.swapped) return false;
-  return unit == Unit::kBf16 ? IsSpread(packing) : packing == Packing::kMxfp4;
+  return unit == Unit::kBf16 ? IsSpread(packing) || IsInt4(packing) : packing == Packing::kMxfp4;
 }
 
 // Shared memory of a block, in bytes:

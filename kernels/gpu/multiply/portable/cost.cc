@@ -25,7 +25,7 @@ constexpr double kFusedFp8Block = 8.52;
 Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
                   const Problem& problem) {
   const PortableTile& tile = kPortableTiles[variant.tile];
-  const BlockLayout layout = LayoutOf(PackingOf(problem.shape.format));
+  const BlockLayout layout = LayoutOf(problem.shape);
   const double tokens = std::min<double>(schedule.tile_tokens, CeilDiv(problem.m, problem.groups));
   const double steps = CeilDiv(schedule.k_tiles, variant.parts);
   const double quads = tile.warps * tile.warp_tiles / 4.0;

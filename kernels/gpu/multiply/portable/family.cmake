@@ -1,5 +1,5 @@
 add_host_sources(cost.cc family.cc)
-foreach(packing kMxfp4 kNvfp4 kMxfp8 kFp8Block kFp8)
+foreach(packing kMxfp4 kNvfp4 kMxfp8 kFp8Block kFp8 kInt4 kAsymmetricInt4)
   add_kernels(any "PortableKernel<Packing::${packing}>")
 endforeach()
 foreach(packing kSpreadMxfp4 kSpreadNvfp4)

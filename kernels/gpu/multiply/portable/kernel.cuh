@@ -115,9 +115,10 @@ class PortableWarp {
       if constexpr (IsPlain(kPacking)) {
         ReadPlain(params_, first_row_ + r * kWarpRows, k_tile, ahead_[slot][r]);
       } else {
-        ahead_[slot][r].Read(blocks_ + static_cast<uint32_t>(k_tile * Weights::kBlockBytes),
-                             Weights::PlaceIn(warp_in_block_ + r),
-                             [](const uint8_t* address) { return LoadStreaming(address); });
+        ahead_[slot][r].Read(
+            blocks_ + static_cast<uint32_t>(k_tile * LayoutIn<kPacking>(params_).bytes()),
+            Weights::PlaceIn(params_, warp_in_block_ + r),
+            [](const uint8_t* address) { return LoadStreaming(address); });
       }
     }
   }

@@ -20,8 +20,7 @@ constexpr double kPerPart = 50;
 double ScaledTime(const Device& device, const Variant& variant, const Schedule& schedule,
                   const Problem& problem) {
   const double k = schedule.k_tiles * kTileK;
-  const double row_bytes =
-      1.0 * schedule.k_tiles * LayoutOf(PackingOf(problem.shape.format)).bytes() / kBlockRows;
+  const double row_bytes = 1.0 * schedule.k_tiles * LayoutOf(problem.shape).bytes() / kBlockRows;
   const double code_bytes = variant.unit == Unit::kE2M1 ? 0.5 : 1;
   const auto n = static_cast<double>(problem.shape.n);
   const double memory = static_cast<double>(problem.groups) * n * row_bytes / kMemoryRate;

@@ -35,7 +35,7 @@ double QuantizeOctet(const Recipe& recipe) {
 double ShortTime(const Device& device, const Variant& variant, const Schedule& schedule,
                  const Problem& problem) {
   const ShortTile& tile = kShortTiles[variant.tile];
-  const double strip_bytes = LayoutOf(PackingOf(problem.shape.format)).bytes() / 4.0;
+  const double strip_bytes = LayoutOf(problem.shape).bytes() / 4.0;
   const double tokens = std::min<double>(tile.tokens(), static_cast<double>(problem.m));
   const double bytes = schedule.k_tiles * (tile.strips * strip_bytes + tokens * kTileK * 2);
   const double warp = tile.octets * QuantizeOctet(problem.recipe) +

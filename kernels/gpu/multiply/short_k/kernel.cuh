@@ -83,8 +83,9 @@ class ShortBlock {
     for (int r = 0; r < kStrips; ++r) {
       const uint32_t strip = FirstStrip() + r;
       const uint32_t row_block = min(strip / 4, params_.row_blocks - 1U);
-      const uint32_t block = row_block * params_.block_row_bytes + k_tile * Weights::kBlockBytes;
-      weights_[r].Read(params_.blocks + block, Weights::PlaceIn(strip % 4),
+      const uint32_t block =
+          row_block * params_.block_row_bytes + k_tile * LayoutIn<kPacking>(params_).bytes();
+      weights_[r].Read(params_.blocks + block, Weights::PlaceIn(params_, strip % 4),
                        [](const uint8_t* address) { return LoadOnce(address); });
     }
   }

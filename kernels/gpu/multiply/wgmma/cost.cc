@@ -59,7 +59,7 @@ double ResidentTime(const WgmmaTile& tile, const WgmmaSchedule& schedule, const 
 Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule& schedule,
                const Problem& problem) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  const BlockLayout layout = LayoutOf(PackingOf(problem.shape.format));
+  const BlockLayout layout = LayoutOf(problem.shape);
   const bool fp4 = layout.row_words == 4;
   const bool bf16 = variant.unit == Unit::kBf16;
   const double decode =

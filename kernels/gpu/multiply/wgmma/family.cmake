@@ -1,6 +1,6 @@
 add_host_sources(cost.cc family.cc pipelining.cc)
 define_for(sm_90a BLOCKGEMM_WGMMA)
-foreach(packing kMxfp4 kSpreadMxfp4 kSpreadNvfp4 kMxfp8 kFp8Block kFp8)
+foreach(packing kMxfp4 kSpreadMxfp4 kSpreadNvfp4 kMxfp8 kFp8Block kFp8 kInt4 kAsymmetricInt4)
   add_kernels(sm_90a "WgmmaKernel<Packing::${packing}, Unit::kBf16>")
 endforeach()
 foreach(packing kMxfp4 kFp8Block kFp8)

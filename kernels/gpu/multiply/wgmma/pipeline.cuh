@@ -16,7 +16,6 @@ struct WgmmaConfig {
   static constexpr Unit kUnit = kUnitValue;
   static constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex];
   static constexpr WgmmaShared kShared{kTile, kPacking, kUnit};
-  static constexpr int kBlockBytes = LayoutOf(kPacking).bytes();
   static constexpr bool kFloatScale = LayoutOf(kPacking).float_scale;
   static constexpr int kConsumers = kTile.consumers();
   static constexpr int kThreads = kTile.threads();
@@ -53,6 +52,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const WgmmaParams& params, Ring<Config> rin
   constexpr int kChunkGroups = CeilDiv(kRowGroups, kTile.chunks);
   constexpr int kPadding = Config::kFloatScale && !kTile.swapped ? 128 - 16 : 0;
   const uint64_t policy = params.weights_read_once ? kEvictFirst : kEvictNormal;
+  const int block_bytes = LayoutIn<Config::kPacking>(params).bytes();
   int early_stages = params.early_stages;
   int spare_requests = params.stages_in_flight;
   Ring<Config> oldest = ring;
@@ -66,7 +66,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const WgmmaParams& params, Ring<Config> rin
         spare_requests = 0;
       }
       if (!ElectLane()) return;
-      const int bytes = count * kShared.block_bytes - kPadding;
+      const int bytes = count * (kTile.swapped ? kShared.block_bytes : block_bytes) - kPadding;
       ArriveAndExpect(ring.full(), kRowGroups * bytes + (kTile.swapped ? kTile.chunks * 16 : 0));
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
@@ -74,7 +74,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const WgmmaParams& params, Ring<Config> rin
         const int row_block = min(tile.row_tile * kRowGroups + group, params.row_blocks - 1);
         const uint8_t* from = params.blocks +
                               int64_t{first_block + row_block} * params.block_row_bytes +
-                              k_tile * Config::kBlockBytes;
+                              k_tile * block_bytes;
         const uint32_t stage = SharedAddress(ring.stage());
         const uint32_t to = stage + kShared.blocks + group * kTile.depth * kShared.block_bytes;
         if (kTile.swapped && group % kChunkGroups == 0) {

@@ -33,7 +33,7 @@ int MostStages(const Device& device, const WgmmaShared& shared, int other_bytes)
 }
 
 int MostResidentTokens(const Device& device, const Variant& variant, const WeightShape& shape) {
-  const Packing packing = PackingOf(shape.format);
+  const Packing packing = PackingOf(InfoOf(shape));
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   const WgmmaShared shared(tile, packing, variant.unit);
   const int room =
@@ -65,7 +65,7 @@ WgmmaSchedule::WgmmaSchedule(const Device& device, const Variant& variant, const
 void WgmmaSchedule::DivideShared(const Device& device, const Variant& variant,
                                  const Problem& problem, int64_t block_tiles, bool alone) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  const Packing packing = PackingOf(problem.shape.format);
+  const Packing packing = PackingOf(InfoOf(problem.shape));
   const WgmmaShared shared(tile, packing, variant.unit);
   const auto resident_bytes = static_cast<int>(
       tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0);

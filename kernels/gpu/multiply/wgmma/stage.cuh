@@ -41,12 +41,19 @@ class StageConsumer {
         a_(OperandDescriptor(SharedAddress(first.stage()) + OwnA())),
         b_(OperandDescriptor(SharedAddress(first.stage()) + kFirstB +
                              warpgroup % kDepth * Config::kShared.x_tile_bytes)),
+        place_(Weights::PlaceIn(params, threadIdx.x / kLanes % 4)),
         tells_partner_(params.paired && Lane() == 0),
         partner_empty_(InBlock(first.empty(), params.paired ? RankInCluster() ^ 1 : 0)) {
+    if constexpr (IsInt4(Config::kPacking)) {
+      // One copy brings the blocks that split K, so they lie as close as they do in the weight.
+      const uint32_t before = warpgroup % kDepth * LayoutIn<Config::kPacking>(params).bytes();
+      place_ = {place_.codes + before, place_.scales + before, place_.zero_points + before};
+    }
     // Pinned, or the compiler would save registers by working these out again in every stage.
     if constexpr (Weights::kSwizzled) place_.codes = MatrixRowOffset();
     if constexpr (kDecodes) Pin(place_.codes);
-    if constexpr (Weights::kRowScales > 0) Pin(place_.scales);
+    if constexpr (Weights::kRowScales > 0 || IsInt4(Config::kPacking)) Pin(place_.scales);
+    if constexpr (Weights::kZeroPoints) Pin(place_.zero_points);
     Pin(partner_empty_);
   }
 
@@ -145,7 +152,11 @@ class StageConsumer {
   }
 
  private:
-  BLOCKGEMM_DEVICE uint32_t OwnA() const { return kFirstA + warpgroup_ * kBlockBytes; }
+  // For INT4, of the first block in the warpgroup's rows, and `place_` has the rest of the way.
+  BLOCKGEMM_DEVICE uint32_t OwnA() const {
+    const uint32_t block = IsInt4(Config::kPacking) ? warpgroup_ / kDepth * kDepth : warpgroup_;
+    return kFirstA + block * kBlockBytes;
+  }
 
   // The row that this lane names when its warp loads the first step of A from swizzled rows.
   BLOCKGEMM_DEVICE static uint32_t MatrixRowOffset() {
@@ -159,7 +170,7 @@ class StageConsumer {
   uint32_t warpgroup_;
   uint32_t a_;  // The descriptors of this warpgroup's operands in stage 0.
   uint32_t b_;
-  typename Weights::Place place_ = Weights::PlaceIn(threadIdx.x / kLanes % 4);
+  typename Weights::Place place_;
   bool tells_partner_;
   uint32_t partner_empty_;  // Stage 0's barrier in the other block of a pair.
 };
