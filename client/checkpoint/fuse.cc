@@ -91,8 +91,8 @@ std::optional<Place> PlaceInStack(const std::string& name, const Fusions& fusion
 absl::Status CheckAlike(Layer& fused, const Layer& part) {
   const WeightShape& a = fused.shape;
   const WeightShape& b = part.shape;
-  if (a.format != b.format || a.element != b.element || a.k != b.k ||
-      fused.dense.has_value() != part.dense.has_value()) {
+  if (a.format != b.format || a.element != b.element || a.scale_groups != b.scale_groups ||
+      a.k != b.k || fused.dense.has_value() != part.dense.has_value()) {
     return Invalid("they differ in format or in K");
   }
   if (fused.q != part.q || fused.global_scale_kind != part.global_scale_kind) {

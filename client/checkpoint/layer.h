@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "base/errors.h"
+#include "client/checkpoint/packed_int4.h"
 #include "client/checkpoint/producers/scheme.h"
 #include "client/checkpoint/readers/tensor.h"
 #include "client/checkpoint/scales.h"
@@ -22,6 +23,7 @@ struct Segment {
   std::optional<ScaleGrid> scales;  // Unless the format has only a global one.
   std::optional<TensorView> bias;   // [rows]
   float global_scale = 1.0F;
+  std::optional<PackedInt4> int4;  // In place of the scales and all of `data` but its shape.
 };
 
 struct Matrix {

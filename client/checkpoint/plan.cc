@@ -79,6 +79,7 @@ absl::Status Finish(const PlanOptions& options, Layer& layer) {
   layer.name = options.prefix + layer.name;
   BLOCKGEMM_RETURN_IF_ERROR(CheckName(layer.name));
   if (layer.dense && options.element) layer.shape.element = *options.element;
+  if (layer.dense) layer.shape.scale_groups = options.scale_groups;
   BLOCKGEMM_RETURN_IF_ERROR(CheckShape(layer.shape));
   auto activation = ChooseActivation(layer, options);
   if (!activation.ok()) {

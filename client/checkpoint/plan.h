@@ -16,6 +16,7 @@ namespace blockgemm::checkpoint {
 struct PlanOptions {
   std::optional<Format> format;  // For dense weights, which are skipped without it.
   std::optional<Element> element;
+  ScaleGroups scale_groups;
   std::optional<ActivationRequest> activation;  // In place of the checkpoint's.
   bool batch_invariant = false;
   // Patterns; none is everything. An exact name also admits a dense tensor that would be skipped.

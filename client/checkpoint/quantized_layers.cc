@@ -15,8 +15,6 @@
 namespace blockgemm::checkpoint {
 namespace {
 
-constexpr std::string_view kRequantize = "load the unquantized model with --format";
-
 // A layer's codes and scales, as they are stored or turned round.
 struct Operands {
   TensorView codes;
@@ -78,6 +76,7 @@ std::optional<ScaleGrid> Fit(const Operands& layer, const std::vector<Block>& bl
 }
 
 bool Describes(const Scheme& scheme, const Operands& layer) {
+  if (scheme.int4) return false;
   if (scheme.bits != 0 && scheme.bits != (layer.is_fp4() ? 4 : 8)) return false;
   if (!scheme.block) return true;
   if (scheme.scale_layout != Layout::kRowMajor) return scheme.block == BlockOf(layer.RowFormat());
@@ -169,7 +168,8 @@ absl::StatusOr<GlobalScales> PerMatrix(const Source& source, Role multiplier, Ro
 
 absl::Status SetScales(const Source& source, const ScaleGrid& grid, const Scheme& scheme,
                        Layer& layer) {
-  const auto [format, element, l, n, k] = layer.shape;
+  const Format format = layer.shape.format;
+  const int64_t l = layer.shape.l;
   BLOCKGEMM_ASSIGN_OR_RETURN(GlobalScales global,
                              PerMatrix(source, Role::kGlobalScale, Role::kGlobalDivisor, l));
   if (format != Format::kNvfp4 && !global.values.empty()) {
@@ -225,6 +225,8 @@ absl::Status CheckRedundantParts(const Source& source, const WeightShape& shape)
       return Invalid("%s is not zero, and asymmetric schemes are unsupported; %s", part.name,
                      kRequantize);
     }
+    if (part.known->role == Role::kGroupIndex)
+      return Invalid("it has %s, which only INT4 has", part.name);
     if (part.known->role != Role::kShape) continue;
     const bool readable = part.tensor->rank() == 1 && SizeOf(part.tensor->type) > 1;
     const std::vector<float> extents = readable ? ReadFloats(*part.tensor) : std::vector<float>();
@@ -253,7 +255,9 @@ TensorView CodesOf(const Source& source) {
 absl::StatusOr<Layer> ReadQuantizedLayer(const Source& source, const Hints& hints) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const Part* scales, source.Find({Role::kScales}));
   const Operands stored = {CodesOf(source), scales == nullptr ? TensorView{} : *scales->tensor};
+  const bool has_words = stored.codes.type == Scalar::kI32;
   const auto describes = [&](const Scheme& each) {
+    if (has_words) return each.int4 || !each.foreign.empty();
     return !AreReadable(stored) || Describes(each, stored);
   };
   BLOCKGEMM_ASSIGN_OR_RETURN(const Scheme scheme,
@@ -261,6 +265,7 @@ absl::StatusOr<Layer> ReadQuantizedLayer(const Source& source, const Hints& hint
   if (!scheme.foreign.empty()) {
     return Invalid("it is quantized as %s, which is unsupported; %s", scheme.foreign, kRequantize);
   }
+  if (has_words || scheme.int4) return ReadInt4Layer(source, scheme);
   if (scales == nullptr) return Invalid("its scales are missing; are they in another shard?");
   if (!AreReadable(stored)) {
     return Invalid(

@@ -10,6 +10,8 @@
 
 namespace blockgemm::checkpoint {
 
+inline constexpr std::string_view kRequantize = "load the unquantized model with --format";
+
 // What the user has said, where the files may leave it open.
 struct Hints {
   std::optional<Format> activation_format;
@@ -18,6 +20,7 @@ struct Hints {
 };
 
 absl::StatusOr<Layer> ReadQuantizedLayer(const Source& source, const Hints& hints);
+absl::StatusOr<Layer> ReadInt4Layer(const Source& source, const Scheme& scheme);
 
 // Why a dense tensor is not taken for a linear layer's weight; empty if it is.
 absl::StatusOr<std::string_view> WhyNotDenseLayer(const Source& source);

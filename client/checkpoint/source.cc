@@ -88,7 +88,8 @@ bool Source::HoldsCodes() const {
   if (IsDense(tensor_.type) || tensor_.rank() < 2) return false;
   const bool has_scales = Find({Role::kScales}).value_or(parts_.data()) != nullptr;
   const bool is_narrow = tensor_.type != Scalar::kOther && SizeOf(tensor_.type) == 1;
-  return has_scales || (is_narrow && (!is_bare_ || IsExpertStack(*this)));
+  const bool has_words = tensor_.type == Scalar::kI32 && !is_bare_;
+  return has_scales || has_words || (is_narrow && (!is_bare_ || IsExpertStack(*this)));
 }
 
 absl::StatusOr<Layer> Source::MakeLayer(const TensorView& data) const {

@@ -1,6 +1,7 @@
 #include "client/checkpoint/upload.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -13,17 +14,22 @@ namespace {
 
 constexpr int64_t kPieceBytes = 4 << 20;
 
-// A matrix to send, and as what.
+// Rows to send, which `read` finds in the file or puts in `scratch`.
 struct Piece {
+  using Read = std::function<absl::StatusOr<std::string_view>(int64_t first, int64_t count,
+                                                              std::string& scratch)>;
   UploadPart part;
-  TensorView rows;
-  Scalar type;
-  // Scales that cannot be sent as they lie, and their rows of weights. `rows` is then only a shape.
-  const ScaleGrid* to_rearrange = nullptr;
-  int64_t n = 0;
-
-  int64_t row_bytes() const { return rows.shape[1] * SizeOf(type); }
+  int64_t rows;
+  int64_t row_bytes;
+  Read read;
 };
+
+Piece RowsOf(UploadPart part, const TensorView& matrix, Scalar type) {
+  return {part, matrix.shape[0], matrix.shape[1] * SizeOf(type),
+          [=](int64_t first, int64_t count, std::string& scratch) {
+            return ReadRows(matrix, first, count, type, scratch);
+          }};
+}
 
 bool HasBias(const Layer& layer) {
   return std::ranges::any_of(layer.matrices, [](const Matrix& matrix) {
@@ -39,26 +45,40 @@ TensorView Zeros(int64_t count) {
       0, count);
 }
 
+// Scales that cannot be sent as they lie go as one long row.
 Piece ScalesOf(const ScaleGrid& grid, int64_t n, const WeightShape& shape) {
-  const FormatInfo info = InfoOf(shape.format);
-  const bool floats = info.scale_type == ScaleType::kF32;
-  if (IsPlain(grid, shape.format))
-    return {UploadPart::kScales, grid.stored, floats ? Scalar::kF32 : grid.stored.type};
-  const TensorView rows = {
-      .shape = {CeilDiv<int64_t>(n, info.block_rows), ScalesPerRow(shape.format, shape.k)}};
-  return {UploadPart::kScales, rows, floats ? Scalar::kF32 : Scalar::kBytes, &grid, n};
+  if (IsPlain(grid, shape.format)) {
+    const bool floats = InfoOf(shape).scale_type == ScaleType::kF32;
+    return RowsOf(UploadPart::kScales, grid.stored, floats ? Scalar::kF32 : grid.stored.type);
+  }
+  return {UploadPart::kScales, 1, ScaleRows(shape, n) * ScaleBytesPerRow(shape),
+          [&grid, &shape, n](int64_t, int64_t,
+                             std::string& scratch) -> absl::StatusOr<std::string_view> {
+            BLOCKGEMM_ASSIGN_OR_RETURN(scratch, Rearrange(grid, shape.format, n, shape.k));
+            return scratch;
+          }};
 }
 
+// They borrow the layer.
 std::vector<Piece> PiecesOf(const Layer& layer) {
+  const WeightShape& shape = layer.shape;
   const bool has_bias = HasBias(layer);
   std::vector<Piece> pieces;
   for (const Matrix& matrix : layer.matrices) {
-    for (const auto& [data, scales, bias, global_scale] : matrix.segments) {
-      pieces.push_back({UploadPart::kData, data, layer.dense.value_or(data.type)});
-      if (scales) pieces.push_back(ScalesOf(*scales, data.shape[0], layer.shape));
+    for (const auto& [data, scales, bias, global_scale, int4] : matrix.segments) {
+      const int64_t n = data.shape[0];
+      if (int4) {
+        pieces.push_back({UploadPart::kData, n, CodeBytesPerRow(shape.element, shape.k),
+                          std::bind_front(&PackedInt4::ReadCodes, &*int4, shape)});
+        pieces.push_back({UploadPart::kScales, n, ScaleBytesPerRow(shape),
+                          std::bind_front(&PackedInt4::ReadScales, &*int4, shape)});
+      } else {
+        pieces.push_back(RowsOf(UploadPart::kData, data, layer.dense.value_or(data.type)));
+      }
+      if (scales) pieces.push_back(ScalesOf(*scales, n, shape));
       if (has_bias) {
-        const TensorView row = bias.value_or(Zeros(data.shape[0])).Repeated(0, 1);
-        pieces.push_back({UploadPart::kBias, row, Scalar::kF32});
+        pieces.push_back(
+            RowsOf(UploadPart::kBias, bias.value_or(Zeros(n)).Repeated(0, 1), Scalar::kF32));
       }
     }
   }
@@ -66,7 +86,7 @@ std::vector<Piece> PiecesOf(const Layer& layer) {
 }
 
 UploadRequest HeaderOf(const Layer& layer, bool batch_invariant) {
-  const auto [format, element, l, n, k] = layer.shape;
+  const auto [format, element, l, n, k, scale_groups] = layer.shape;
   GlobalScales global_scales{.kind = layer.global_scale_kind};
   std::vector<int64_t> segment_rows;
   if (InfoOf(format).has_global_scale) {
@@ -85,13 +105,15 @@ UploadRequest HeaderOf(const Layer& layer, bool batch_invariant) {
     request.weight = DenseWeight{.values = {DTypeOf(*layer.dense), shape},
                                  .format = format,
                                  .element = element,
-                                 .segment_rows = std::move(segment_rows)};
+                                 .segment_rows = std::move(segment_rows),
+                                 .scale_groups = scale_groups};
   } else {
     request.weight = QuantizedTensor{.format = format,
                                      .element = element,
                                      .shape = shape,
                                      .global_scale = std::move(global_scales),
-                                     .segment_rows = std::move(segment_rows)};
+                                     .segment_rows = std::move(segment_rows),
+                                     .scale_groups = scale_groups};
   }
   if (HasBias(layer)) request.bias = Tensor{DType::kF32, Dims(shape.begin(), shape.end() - 1)};
   return request;
@@ -106,7 +128,7 @@ DType DTypeOf(Scalar type) {
 
 int64_t UploadBytes(const Layer& layer) {
   int64_t bytes = 0;
-  for (const Piece& piece : PiecesOf(layer)) bytes += piece.rows.shape[0] * piece.row_bytes();
+  for (const Piece& piece : PiecesOf(layer)) bytes += piece.rows * piece.row_bytes;
   return bytes;
 }
 
@@ -115,25 +137,14 @@ absl::StatusOr<WeightInfo> Upload(BeginUpload begin, const Layer& layer, bool ba
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto uploader, begin(HeaderOf(layer, batch_invariant)));
   std::string scratch;
   std::map<UploadPart, int64_t> offsets;
-  const auto send = [&](UploadPart part, std::string_view bytes) {
-    absl::Status status = uploader->Write(part, offsets[part], BytesOf(bytes));
-    offsets[part] += std::ssize(bytes);
-    if (status.ok()) on_sent(std::ssize(bytes));
-    return status;
-  };
-  for (const Piece& piece : PiecesOf(layer)) {
-    if (piece.to_rearrange != nullptr) {
-      BLOCKGEMM_ASSIGN_OR_RETURN(
-          scratch, Rearrange(*piece.to_rearrange, layer.shape.format, piece.n, layer.shape.k));
-      BLOCKGEMM_RETURN_IF_ERROR(send(piece.part, scratch));
-      continue;
-    }
-    const int64_t rows = piece.rows.shape[0];
-    const int64_t step = std::max<int64_t>(kPieceBytes / piece.row_bytes(), 1);
+  for (const auto& [part, rows, row_bytes, read] : PiecesOf(layer)) {
+    const int64_t step = std::max<int64_t>(kPieceBytes / row_bytes, 1);
     for (int64_t first = 0; first < rows; first += step) {
-      BLOCKGEMM_RETURN_IF_ERROR(
-          send(piece.part,
-               ReadRows(piece.rows, first, std::min(step, rows - first), piece.type, scratch)));
+      BLOCKGEMM_ASSIGN_OR_RETURN(const std::string_view bytes,
+                                 read(first, std::min(step, rows - first), scratch));
+      BLOCKGEMM_RETURN_IF_ERROR(uploader->Write(part, offsets[part], BytesOf(bytes)));
+      offsets[part] += std::ssize(bytes);
+      on_sent(std::ssize(bytes));
     }
   }
   return uploader->Finish();

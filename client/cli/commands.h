@@ -66,9 +66,10 @@ struct FfnFlags {
 absl::Status Ffn(const Client& client, const FfnFlags& flags);
 
 struct ProblemFlags {
-  std::string weight;  // Or the next three describe one.
+  std::string weight;  // Or the next four describe one.
   std::optional<Format> format;
   std::optional<Element> element;
+  ScaleGroups scale_groups;
   std::vector<int64_t> shape;
   std::vector<int64_t> m = {1};
   ActivationFlags activation;

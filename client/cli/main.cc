@@ -70,6 +70,15 @@ void AddFormat(CLI::App& app, std::optional<Format>& format, std::optional<Eleme
   AddEnum<Element>(app, "--element", element, "e4m3 or e5m2, for fp8_tensor");
 }
 
+void AddScaleGroups(CLI::App& command, ScaleGroups& groups) {
+  CLI::App& app = *command.add_option_group("For --format int4");
+  app.add_option("--group-size", groups.size,
+                 "Values under one scale: 32, 64, 128, or -1 for a row")
+      ->capture_default_str();
+  AddEnum<DType>(app, "--scale-dtype", groups.scale_type, "bfloat16, the default, or float16");
+  app.add_flag("--zero-points", groups.zero_points, "Each group has its own");
+}
+
 void AddActivation(CLI::App& app, ActivationFlags& flags) {
   app.add_option("--activation", flags.text,
                  "How X is quantized: none, or a format with options, such as mxfp8:floor");
@@ -96,6 +105,7 @@ void AddProblem(CLI::App& app, ProblemFlags& flags) {
   app.add_option("weight", flags.weight, "A weight on the server");
   AddList(app, "-m,--m", flags.m, "Rows of X; several for several problems")->default_str("1");
   AddFormat(app, flags.format, flags.element, "With --shape, describes a weight instead");
+  AddScaleGroups(app, flags.scale_groups);
   AddList(app, "--shape", flags.shape, "N,K or L,N,K");
   AddActivation(app, flags.activation);
   AddAccumulation(app, flags.accumulation);
@@ -146,6 +156,7 @@ Action DefineLoad(CLI::App& app, const ServerFlags& server) {
       ->required();
   app.add_option("--model", flags->model, "Make or replace this model, in one step");
   AddFormat(app, flags->quantized.format, flags->quantized.element, "Quantize dense weights to");
+  AddScaleGroups(app, flags->quantized.scale_groups);
   AddActivation(app, flags->activation);
   app.add_option("--include", flags->plan.include, "Only layers that match this glob or re:REGEX")
       ->allow_extra_args(false);

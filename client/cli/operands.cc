@@ -67,16 +67,25 @@ absl::StatusOr<Tensor> NpyFiles::Dense(const std::string& path) {
                 Read(tensor, tensor.type == Scalar::kF64 ? Scalar::kF32 : tensor.type)};
 }
 
-absl::StatusOr<Bytes> NpyFiles::Scales(const QuantizedFlags& flags, Format format, int64_t rows) {
-  const std::string& path = flags.scales_path;
+absl::Status NpyFiles::ReadScales(const std::string& path, int64_t rows, QuantizedTensor& tensor) {
   BLOCKGEMM_ASSIGN_OR_RETURN(const TensorView scales, Open(path));
-  const bool takes_floats = InfoOf(format).scale_type == ScaleType::kF32;
-  if (IsDense(scales.type) != takes_floats) {
-    return InFile(path, Invalid("this format's scales are %s", takes_floats ? "floats" : "bytes"));
+  const ScaleType type = InfoOf(tensor.format, tensor.scale_groups).scale_type;
+  Scalar sent_as = Scalar::kBytes;
+  if (IsInt4(type) && !HasZeroPoints(type)) {
+    if (SizeOf(scales.type) != 2)
+      return InFile(path, Invalid("this format's scales are bfloat16 or float16"));
+    sent_as = scales.type;
+    tensor.scale_groups.scale_type = DTypeOf(scales.type);
+  } else if (type == ScaleType::kF32) {
+    sent_as = Scalar::kF32;
   }
-  BLOCKGEMM_RETURN_IF_ERROR(
-      InFile(path, CheckOrientation(scales, flags.scale_layout.value_or(Layout::kRowMajor), rows)));
-  return Read(scales, takes_floats ? Scalar::kF32 : Scalar::kBytes);
+  if (IsDense(scales.type) != IsDense(sent_as)) {
+    return InFile(path,
+                  Invalid("this format's scales are %s", IsDense(sent_as) ? "floats" : "bytes"));
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(InFile(path, CheckOrientation(scales, tensor.scale_layout, rows)));
+  tensor.scales = Read(scales, sent_as);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<QuantizedTensor> NpyFiles::Quantized(const std::string& path,
@@ -93,17 +102,18 @@ absl::StatusOr<QuantizedTensor> NpyFiles::Quantized(const std::string& path,
                          .data = Read(codes, Scalar::kBytes),
                          .data_layout = flags.data_layout,
                          .scale_layout = flags.scale_layout.value_or(Layout::kRowMajor),
-                         .global_scale = flags.global_scale};
+                         .global_scale = flags.global_scale,
+                         .scale_groups = flags.scale_groups};
   if (tensor.shape.empty() && codes.rank() > 0) {
     tensor.shape = codes.shape;
-    if (format.element == Element::kE2M1) tensor.shape.back() *= 2;
+    if (HasNibbles(format.element)) tensor.shape.back() *= 2;
   }
   if (tensor.shape.size() < 2) return InFile(path, Invalid("--shape must give its rows and K"));
   const int64_t rows = tensor.shape[tensor.shape.size() - 2];
   BLOCKGEMM_RETURN_IF_ERROR(InFile(path, CheckOrientation(codes, flags.data_layout, rows)));
   if (!flags.scales_path.empty()) {
     const int64_t scale_rows = is_weight ? CeilDiv<int64_t>(rows, format.block_rows) : rows;
-    BLOCKGEMM_ASSIGN_OR_RETURN(tensor.scales, Scales(flags, *flags.format, scale_rows));
+    BLOCKGEMM_RETURN_IF_ERROR(ReadScales(flags.scales_path, scale_rows, tensor));
   }
   return tensor;
 }

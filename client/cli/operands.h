@@ -27,6 +27,7 @@ struct ActivationFlags {
 struct QuantizedFlags {
   std::optional<Format> format;
   std::optional<Element> element;
+  ScaleGroups scale_groups;
   std::string scales_path;
   std::vector<int64_t> shape;  // By default read off the codes.
   Layout data_layout = Layout::kRowMajor;
@@ -48,7 +49,7 @@ class NpyFiles {
 
  private:
   Bytes Read(const checkpoint::TensorView& tensor, checkpoint::Scalar type);
-  absl::StatusOr<Bytes> Scales(const QuantizedFlags& flags, Format format, int64_t rows);
+  absl::Status ReadScales(const std::string& path, int64_t rows, QuantizedTensor& tensor);
 
   std::vector<checkpoint::MappedFile> files_;
   std::list<std::string> converted_;

@@ -41,9 +41,11 @@ absl::StatusOr<Target> UploadMadeUp(const Client& client, const std::string& nam
   const MadeUpSource source(std::move(spec));
   BLOCKGEMM_ASSIGN_OR_RETURN(
       const auto uploader,
-      client.BeginUpload(
-          {.name = name,
-           .weight = QuantizedTensor{shape.format, shape.element, {shape.l, shape.n, shape.k}}}));
+      client.BeginUpload({.name = name,
+                          .weight = QuantizedTensor{.format = shape.format,
+                                                    .element = shape.element,
+                                                    .shape = {shape.l, shape.n, shape.k},
+                                                    .scale_groups = shape.scale_groups}}));
   int64_t codes_sent = 0;
   int64_t scales_sent = 0;
   const auto send = [&uploader](UploadPart part, int64_t& sent, Bytes bytes) {

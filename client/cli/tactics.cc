@@ -67,7 +67,9 @@ absl::StatusOr<TacticQuery> QueryOf(const ProblemFlags& flags, int64_t m) {
   TacticQuery query{.weight = flags.weight, .m = m, .accumulation = flags.accumulation};
   BLOCKGEMM_ASSIGN_OR_RETURN(query.activation, flags.activation.Request());
   const std::vector<int64_t>& shape = flags.shape;
-  if (!flags.weight.empty() && !flags.format && !flags.element && shape.empty()) return query;
+  const bool describes =
+      flags.format || flags.element || flags.scale_groups != ScaleGroups{} || !shape.empty();
+  if (!flags.weight.empty() && !describes) return query;
   if (!flags.weight.empty() || !flags.format || (shape.size() != 2 && shape.size() != 3)) {
     return Invalid("either name a weight, or describe one with --format and --shape [L,]N,K");
   }
@@ -75,7 +77,8 @@ absl::StatusOr<TacticQuery> QueryOf(const ProblemFlags& flags, int64_t m) {
                              .element = flags.element.value_or(InfoOf(*flags.format).element),
                              .l = shape.size() == 3 ? shape[0] : 1,
                              .n = shape[shape.size() - 2],
-                             .k = shape.back()};
+                             .k = shape.back(),
+                             .scale_groups = flags.scale_groups};
   return query;
 }
 

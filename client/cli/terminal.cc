@@ -82,6 +82,8 @@ std::string ShapeText(const WeightShape& shape) {
 }
 
 std::string FormatText(const WeightShape& shape) {
+  if (shape.format == Format::kInt4)
+    return absl::StrFormat("%s:%s", NameOf(shape.format), ToString(shape.scale_groups));
   if (shape.element == InfoOf(shape.format).element) return std::string(NameOf(shape.format));
   return absl::StrFormat("%s:%s", NameOf(shape.format), NameOf(shape.element));
 }

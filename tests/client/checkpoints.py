@@ -57,6 +57,35 @@ def write_model(folder, tensors, config=None, shards=1, metadata=None):
     return folder
 
 
+def _words(nibbles, order=range(8)):
+    """Packs the last axis."""
+    padded = np.pad(nibbles, [(0, 0), (0, -nibbles.shape[1] % 8)]).astype(np.uint32)
+    eights = padded.reshape(len(nibbles), -1, 8)[..., order]
+    return (eights << np.arange(0, 32, 4, np.uint32)).sum(-1, np.uint32).view(np.int32)
+
+
+def int4_tensors(q, packing):
+    """A layer's tensors. `packing` is compressed, awq, gptq or gptq_v2."""
+    points = np.full(q.scales.shape, 8) if q.zero_points is None else q.zero_points
+    if packing == "compressed":
+        own = {} if q.zero_points is None else {"weight_zero_point": _words(points.T).T}
+        shape = np.array(q.codes.shape)
+        return {
+            "weight_packed": _words(q.codes),
+            "weight_scale": q.scales,
+            "weight_shape": shape,
+        } | own
+    if packing == "awq":
+        codes, zeros = (_words(each.T, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (q.codes, points))
+        return {"qweight": codes, "qzeros": zeros, "scales": q.scales.T}
+    return {
+        "qweight": _words(q.codes).T,
+        "qzeros": _words(points.T) - np.int32(0x11111111 if packing == "gptq" else 0),
+        "scales": q.scales.T,
+        "g_idx": np.arange(q.codes.shape[1], dtype=np.int32) // q.group_size,
+    }
+
+
 def gguf_blocks(quantized, group, groups_per_block):
     """Scales first; then, for each group, bytes that pair code j with code j + group / 2."""
     rows = len(quantized.data)

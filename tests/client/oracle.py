@@ -117,6 +117,39 @@ def quantize(x, recipe, *, weight=False, multiplier=None, divisor=None):
     return _fp8_tensor(x, element, of_row.max() / largest)
 
 
+@dataclass
+class Int4:
+    codes: np.ndarray  # One to a byte.
+    scales: np.ndarray
+    zero_points: np.ndarray | None
+    values: np.ndarray
+    group_size: int
+
+    @property
+    def data(self):
+        even = np.pad(
+            self.codes, [(0, 0)] * (self.codes.ndim - 1) + [(0, self.codes.shape[-1] % 2)]
+        )
+        return even[..., 0::2] | even[..., 1::2] << 4
+
+
+def quantize_int4(x, group_size=128, dtype=BF16, zero_points=False):
+    x, k = x.astype(F32), x.shape[-1]
+    size = k if group_size < 0 else group_size
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -k % size)]).reshape(*x.shape[:-1], -1, size)
+    least, most = padded.min(-1, initial=0), padded.max(-1, initial=0)
+    scales = (
+        (most - least) / F32(15) if zero_points else np.maximum(most, -least) / F32(7.5)
+    ).astype(dtype)
+    steps = np.where(scales == 0, 1, scales).astype(F32)
+    shifts = np.where(zero_points & (scales != 0), np.rint(-8 - least / steps).clip(-8, 7), F32(0))
+    codes = np.rint(padded / steps[..., None] + shifts[..., None]).clip(-8, 7)
+    values = (codes - shifts[..., None]) * scales.astype(float)[..., None]
+    codes, values = (each.reshape(*x.shape[:-1], -1)[..., :k] for each in (codes, values))
+    points = (shifts + 8).astype(np.uint8) if zero_points else None
+    return Int4((codes + 8).astype(np.uint8), scales, points, values, size)
+
+
 def product(x, w, format, activation=None, **given):
     """Q(x) * Q(w)^T in float64, for a dense weight."""
     qx = quantize(x, activation or format.removesuffix(":e5m2"), **given)
@@ -223,9 +256,11 @@ def decoded_weight(client, name):
 
 
 def assert_holds(client, name, values):
-    """The weight decodes to `values`, but for the float32 rounding of its scales."""
+    """The weight decodes to `values`, but for rounding: to float32, or on a GPU INT4's to bf16."""
     held = decoded_weight(client, name)
-    np.testing.assert_allclose(held, np.reshape(values, held.shape), rtol=3e-7, atol=0)
+    is_rounded = client.tactics(name, 1, activation="none")[0].accuracy == "rounded"
+    tolerance = 2**-7 if is_rounded else 3e-7
+    np.testing.assert_allclose(held, np.reshape(values, held.shape), rtol=tolerance, atol=0)
 
 
 def bias_of(client, name):

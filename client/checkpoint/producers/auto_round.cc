@@ -1,5 +1,5 @@
-// Intel's AutoRound. It also writes compressed-tensors' and DeepSeek's layouts, with keys of its
-// own.
+// Intel's AutoRound. It also writes compressed-tensors', DeepSeek's, GPTQ's and AWQ's layouts, with
+// keys of its own.
 #include <optional>
 #include <string>
 
@@ -45,9 +45,27 @@ Q QOf(const Fields& fields, int64_t weight_bits) {
   return Q::Lacking(absl::StrFormat("%d-bit %s in groups of %d", bits, type, group_size));
 }
 
+// Older configs name the packing as a back end. Its own is GPTQ's, with zero points as they are.
+Scheme Int4SchemeOf(const Fields& fields) {
+  const std::string name =
+      fields[fields["packing_format"].empty() ? "backend" : "packing_format"].Word();
+  const auto names = [&](const char* word) { return absl::StrContains(name, word); };
+  if (!names("auto_round") && !names("gptq") && !names("awq")) {
+    return Scheme::Foreign("AutoRound's int4 with no known packing_format");
+  }
+  return Scheme::Int4(
+      {.packing = names("awq") ? Int4Scheme::Packing::kAwq : Int4Scheme::Packing::kGptq,
+       .zero_points_less_one = names("gptq") && !names("gptqmodel"),
+       .group_size = fields["group_size"].Number(128),
+       .symmetric = fields["sym"].Flag(true)},
+      QOf(fields, 4));
+}
+
 Scheme SchemeOf(const Fields& fields) {
   const int64_t bits = fields["bits"].Number();
   const std::string type = fields["data_type"].empty() ? "int" : fields["data_type"].Word();
+  if (bits == 4 && (type == "int" || type == "int_sym" || type == "int_asym"))
+    return Int4SchemeOf(fields);
   const bool is_float =
       type.starts_with("fp") || type.starts_with("mx_fp") || type.starts_with("nv_fp");
   if (!is_float || absl::StrContains(type, "e5m3") || (bits != 4 && bits != 8)) {

@@ -64,20 +64,28 @@ Q ReadQ(const Settings& input, int64_t weight_bits) {
   return Q::Lacking(x.Name());
 }
 
-Scheme ReadGroup(const Settings& group, Config& config) {
-  Scheme scheme{.global_scale_kind = ScaleKind::kDivisor};
-  if (group.Has("weights")) {
-    const Arguments w = ReadArguments(group["weights"]);
-    if (w.type != "float" || (w.bits != 4 && w.bits != 8)) {
-      group.Harmless();
-      return Scheme::Foreign(w.Name());
-    }
-    scheme.bits = w.bits;
-    scheme.block = w.block;
-    if (w.strategy == "tensor") scheme.block = kPerTensor;
-    if (w.strategy == "channel") scheme.block = kPerChannel;
-    if (w.strategy.ends_with("group") && w.group_size > 0) scheme.block = Block{1, w.group_size};
+Scheme SchemeOf(const Arguments& w) {
+  if (w.type == "int" && w.bits == 4 && (w.strategy == "group" || w.strategy == "channel")) {
+    return Scheme::Int4(
+        {.group_size = w.strategy == "group" ? w.group_size : ScaleGroups::kWholeRow,
+         .symmetric = w.symmetric},
+        Q::None());
   }
+  if (w.type != "float" || (w.bits != 4 && w.bits != 8)) return Scheme::Foreign(w.Name());
+  Scheme scheme{.bits = w.bits, .block = w.block};
+  if (w.strategy == "tensor") scheme.block = kPerTensor;
+  if (w.strategy == "channel") scheme.block = kPerChannel;
+  if (w.strategy.ends_with("group") && w.group_size > 0) scheme.block = Block{1, w.group_size};
+  return scheme;
+}
+
+Scheme ReadGroup(const Settings& group, Config& config) {
+  Scheme scheme = group.Has("weights") ? SchemeOf(ReadArguments(group["weights"])) : Scheme{};
+  if (!scheme.foreign.empty()) {
+    group.Harmless();
+    return scheme;
+  }
+  scheme.global_scale_kind = ScaleKind::kDivisor;
   scheme.q = ReadQ(group["input_activations"], scheme.bits);
   if (group.Has("output_activations")) config.Note("output_activations: Y is not quantized");
   group.Harmless({"output_activations"});

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/errors.h"
 #include "base/status.h"
 
 namespace blockgemm::checkpoint {
@@ -48,7 +49,7 @@ void Config::Ignore(const Settings& place, const std::string& pattern) {
 }
 
 // The first of the rules, unless another file contradicts it.
-Scheme Config::Choose(const std::vector<Rule>& rules) const {
+absl::StatusOr<Scheme> Config::Choose(const std::vector<Rule>& rules) const {
   const Rule& first = rules.front();
   Scheme scheme = schemes_[first.scheme];
   size_t file = first.file;
@@ -56,6 +57,10 @@ Scheme Config::Choose(const std::vector<Rule>& rules) const {
     if (rule.rank != first.rank || std::exchange(file, rule.file) == rule.file) continue;
     const Scheme& other = schemes_[rule.scheme];
     if (!other.foreign.empty()) return other;
+    if (scheme.foreign.empty() && other.int4 != scheme.int4) {
+      return Invalid("%s and %s disagree on how its codes are packed; remove the one that is wrong",
+                     files_[first.file], files_[rule.file]);
+    }
     if (Agree(schemes_[first.scheme].q, other.q)) continue;
     scheme.q = Q::Unknown(absl::StrFormat("%s and %s disagree on how its activations are quantized",
                                           files_[first.file], files_[rule.file]));

@@ -46,6 +46,9 @@ class Config {
 
   Architecture architecture;
   bool nvfp4_may_be_swizzled = false;
+  // GPTQModel takes one from a whole word of zero points at once, which adding undoes. Others
+  // leave a zero point of 0 in a state that their readers disagree on.
+  bool zero_points_may_borrow = false;
 
  private:
   enum class Rank : uint8_t { kName, kPattern, kDefault };
@@ -58,7 +61,7 @@ class Config {
   };
 
   Rule MakeRule(Rank rank, size_t length, const Scheme& scheme);
-  Scheme Choose(const std::vector<Rule>& rules) const;
+  absl::StatusOr<Scheme> Choose(const std::vector<Rule>& rules) const;
 
   std::vector<Scheme> schemes_;  // Without repeats.
   std::vector<std::string> files_;

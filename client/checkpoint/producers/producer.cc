@@ -17,6 +17,7 @@ Producer Fbgemm();
 Producer Foreign();
 Producer Gguf();
 Producer GptOss();
+Producer GptqAwq();
 Producer Mistral();
 Producer ModelOpt();
 Producer Quark();
@@ -24,9 +25,8 @@ Producer Torchao();
 
 const std::vector<Producer>& Producers() {
   static const std::vector<Producer> producers = {
-      ModelOpt(), Quark(),  AutoRound(), CompressedTensors(),
-      DeepSeek(), Fbgemm(), GptOss(),    Mistral(),
-      Torchao(),  Gguf(),   Foreign()};
+      ModelOpt(), Quark(),   AutoRound(), CompressedTensors(), DeepSeek(), Fbgemm(),
+      GptOss(),   Mistral(), Torchao(),   GptqAwq(),           Gguf(),     Foreign()};
   return producers;
 }
 

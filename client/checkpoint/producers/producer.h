@@ -25,9 +25,10 @@ enum class Role : uint8_t {
   kInputScale,     // Calibrated for X, as a multiplier.
   kInputDivisor,
   kBias,
-  kZeroPoint,  // Must be all zeros.
-  kShape,      // Must be the layer's [N, K].
-  kHarmless,   // No part of the product, such as a KV cache's scale.
+  kZeroPoint,   // Must be all zeros, but in INT4.
+  kGroupIndex,  // The group of each column, which must be in order.
+  kShape,       // Must be the layer's [N, K].
+  kHarmless,    // No part of the product, such as a KV cache's scale.
 };
 
 // A tensor is called LAYER.NAME, or LAYER_NAME where a module holds several layers. Models mix

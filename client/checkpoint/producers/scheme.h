@@ -50,8 +50,24 @@ struct Q {
   bool operator==(const Q&) const = default;
 };
 
-// Tensors settle a layer's format. `bits` and `block` only tell which of a config's schemes is
-// meant for them, and settle shapes that fit several blocks.
+// How 4-bit integers lie in 32-bit words. Zero points are packed along N.
+struct Int4Scheme {
+  enum class Packing : uint8_t {
+    kCompressedTensors,  // [N, K / 8]
+    kGptq,               // [K / 8, N]
+    kAwq,                // [K, N / 8], in the order 0 2 4 6 1 3 5 7
+  };
+
+  Packing packing = Packing::kCompressedTensors;
+  bool zero_points_less_one = false;  // As in GPTQ's first format.
+  int64_t group_size = ScaleGroups::kWholeRow;
+  bool symmetric = true;
+
+  bool operator==(const Int4Scheme&) const = default;
+};
+
+// Tensors of floats settle a layer's format. `bits` and `block` only tell which of a config's
+// schemes is meant for them, and settle shapes that fit several blocks.
 struct Scheme {
   int64_t bits = 0;  // Of a weight's code; 0 if the config does not say.
   std::optional<Block> block;
@@ -60,7 +76,14 @@ struct Scheme {
   bool needs_global_scale = true;                          // In NVFP4.
   std::optional<ScaleKind> global_scale_kind;              // Which way the producer means NVFP4's.
   std::string foreign;  // If the weights are in none of our formats, what they are in.
+  std::optional<Int4Scheme> int4;
 
+  static Scheme Int4(const Int4Scheme& int4, Q q) {
+    if (int4.group_size < 1 && int4.group_size != ScaleGroups::kWholeRow) {
+      return Foreign("int4 in groups of " + std::to_string(int4.group_size));
+    }
+    return {.bits = 4, .q = std::move(q), .int4 = int4};
+  }
   static Scheme Foreign(std::string name) { return {.foreign = std::move(name)}; }
   bool operator==(const Scheme&) const = default;
 };

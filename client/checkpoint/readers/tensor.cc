@@ -158,6 +158,9 @@ std::string_view ReadRows(const TensorView& matrix, int64_t first, int64_t count
     }
   } else if (type == Scalar::kF32) {
     Gather(matrix, from, count, to, [&](const char* at) { return LoadFloat(matrix, at); });
+  } else if (type == Scalar::kI32) {
+    Gather(matrix, from, count, to,
+           [&](const char* at) { return Load<int32_t>(at, matrix.big_endian); });
   } else if (SizeOf(type) == 2) {
     Gather(matrix, from, count, to,
            [&](const char* at) { return Load<uint16_t>(at, matrix.big_endian); });

@@ -139,6 +139,10 @@ absl::Status LoadLayers(Checkpoint& source, const LoadFlags& flags) {
   checkpoint::PlanOptions options = flags.plan;
   options.format = flags.quantized.format;
   options.element = flags.quantized.element;
+  options.scale_groups = flags.quantized.scale_groups;
+  if (options.scale_groups != ScaleGroups{} && options.format != Format::kInt4) {
+    return Invalid("--group-size, --scale-dtype and --zero-points need --format int4");
+  }
   options.scale_layout = flags.quantized.scale_layout;
   if (flags.activation.given()) {
     BLOCKGEMM_ASSIGN_OR_RETURN(options.activation, flags.activation.Request());

@@ -121,7 +121,7 @@ def test_e5m2_codes_are_known_by_their_type(cli, client, save):
     [
         ("load absent.npy --format mxfp4", "absent.npy: No such file"),
         ("load x.npy", "--format"),
-        ("load x.npy --format int4", "mxfp4"),
+        ("load x.npy --format int3", "mxfp4"),
         ("load x.npy --format mxfp4 --activation nvfp4", "mxfp8"),
         ("load x.npy --format mxfp4 --name w!", "A-Z"),
         ("load x.npy --format mxfp4 --bias x.npy", "shape [5]"),

@@ -425,9 +425,7 @@ def test_gpt2s_square_layer_comes_out_the_right_way_round(
 @pytest.mark.parametrize(
     ("roles", "quantization", "message"),
     [
-        ({"qweight": np.zeros((8, 8), np.int32)}, None, "AWQ or GPTQ"),
-        ({"weight": W}, {"quant_method": "awq"}, "AWQ"),
-        ({"weight": W}, {"quant_method": "gptq"}, "GPTQ"),
+        ({"weight": W}, {"quant_method": "hqq"}, "HQQ"),
         (MODELOPT_NVFP4, modelopt("NVFP4_AWQ"), "NVFP4_AWQ"),
         (MODELOPT_NVFP4 | {"weight_global_scale": F32(1)}, None, "both weight_scale_2 and"),
         (MODELOPT_NVFP4 | {"weight_scale_2": F32([1, 2])}, None, "one float"),
