@@ -8,7 +8,7 @@ import oracle
 import torch
 import transformers
 import vllm
-from checkpoints import write_model
+from checkpoints import int4_tensors, write_model
 
 SIZES = {
     "vocab_size": 256,
@@ -52,6 +52,7 @@ def compressed(weights, inputs, format):
 
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
 # Each scheme's format, its config, and a layer's tensors.
 SCHEMES = {
     "fp8_block": (
@@ -98,6 +99,26 @@ SCHEMES = {
             "input_scale": np.float32(0.01),
         },
     ),
+    "compressed_int4": (
+        "int4",
+        compressed(INT4, None, "pack-quantized"),
+        lambda q: int4_tensors(q, "compressed"),
+    ),
+    "compressed_asymmetric_int4": (
+        "asymmetric_int4",
+        compressed(INT4 | {"symmetric": False}, None, "pack-quantized"),
+        lambda q: int4_tensors(q, "compressed"),
+    ),
+    "gptq": (
+        "int4",
+        {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False},
+        lambda q: int4_tensors(q, "gptq"),
+    ),
+    "awq": (
+        "asymmetric_int4",
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True},
+        lambda q: int4_tensors(q, "awq"),
+    ),
 }
 
 
@@ -127,7 +148,10 @@ def matrices(model):
 
 def quantize(matrix, format):
     """Rounds `matrix` in place."""
-    quantized = oracle.quantize(matrix.numpy(), format, weight=True)
+    if format.endswith("int4"):
+        quantized = oracle.quantize_int4(matrix.numpy(), 32, zero_points=format != "int4")
+    else:
+        quantized = oracle.quantize(matrix.numpy(), format, weight=True)
     matrix.copy_(torch.from_numpy(quantized.values))
     if "fp8" in format:
         quantized.data = quantized.data.view(oracle.E4M3)
@@ -173,7 +197,9 @@ def write_quantized(folder, family, scheme, seed=0):
         for role, value in roles(quantize(tensor, format)).items():
             tensors[name.removesuffix("weight") + role] = value
     dense = ["lm_head", *(name for name, _ in model.named_modules() if name.endswith(".gate"))]
-    key = "ignored_layers" if config["quant_method"] == "fp8" else "ignore"
+    key = {"fp8": "ignored_layers", "awq": "modules_to_not_convert"}.get(
+        config["quant_method"], "ignore"
+    )
     return save(model, folder, tensors, config | {key: dense})
 
 

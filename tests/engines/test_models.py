@@ -40,6 +40,10 @@ def test_experts_and_linear_layers_under_torch_compile(engine, client, tmp_path)
     [
         ("modelopt_nvfp4", "nvfp4", "none"),
         ("compressed_nvfp4", "nvfp4", "none"),
+        ("compressed_int4", "int4", "none"),
+        ("compressed_asymmetric_int4", "int4", "none"),
+        ("gptq", "int4", "none"),
+        ("awq", "int4", "none"),
         ("fp8_static", "fp8_tensor", "fp8_tensor"),
         ("fp8_dynamic", "fp8_channel", "fp8_channel"),
     ],
@@ -77,6 +81,13 @@ def test_a_dense_checkpoint_with_shared_experts(engine, client, tmp_path):
         assert distance(generate(llm), model) < WIDE
     assert any("shared_expert" in each.name for each in client.list())
     assert len(stacks(client)) == 2
+
+
+def test_a_dense_checkpoint_in_int4(engine, client, tmp_path):
+    model = write_dense(tmp_path, "qwen3_moe", "asymmetric_int4")
+    with engine(tmp_path, {"format": "int4", "group_size": 32, "zero_points": True}) as llm:
+        assert distance(generate(llm), model) < WIDE
+    assert kinds(client) == {("int4", "none")}
 
 
 def test_a_lora_adapter_on_a_weight_only_checkpoint(engine, client, tmp_path):

@@ -60,7 +60,7 @@ def attach(client, device="cpu", **options):
     return remote.offload(Network(device=device), client, prefix="m/", **options)
 
 
-@pytest.mark.filterwarnings("ignore:refresh has moved")
+@pytest.mark.filterwarnings("ignore:refresh could not")
 def test_no_forward_pass_mixes_two_versions(server, client, device, eventually):
     commit(client, 0)
     done = threading.Event()
@@ -126,7 +126,7 @@ def test_a_refresh_does_not_straddle_a_first_commit(client, monkeypatch):
     assert versions(network) == {2}
 
 
-@pytest.mark.filterwarnings("ignore:refresh has moved")
+@pytest.mark.filterwarnings("ignore:refresh could not")
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_each_copy_keeps_its_version_until_it_refreshes(client, device, placement):
     commit(client, 1)
@@ -143,9 +143,47 @@ def test_each_copy_keeps_its_version_until_it_refreshes(client, device, placemen
     assert remote.refresh(network) == []
 
 
-def test_a_refresh_that_fails_leaves_the_old_version(client, fails):
+@pytest.mark.filterwarnings("error")
+def test_mapped_weights_keep_their_addresses_and_so_their_graphs(
+    server, client, device, eventually
+):
     commit(client, 1)
-    network = attach(client, placement="remote")
+    network = attach(client, device, placement="mapped")
+    x = torch.ones(WIDTH, device=device)
+    y, replay = network(x), lambda: y.copy_(network(x))
+    if device != "cpu":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replay()
+        replay = graph.replay
+    for serial in range(2, 6):
+        commit(client, serial)
+        replay()
+        assert set(y.tolist()) == {serial - 1}
+        old = network.layers[0]._attached
+        remote.refresh(network)
+        replay()
+        assert set(y.tolist()) == versions(network) == {serial}
+        with pytest.raises(blockgemm.Error, match="a newer one"):
+            old.gemm(x)
+    del old
+    gc.collect()
+    eventually(lambda: server.metric("blockgemm_weight_bytes") == client.models()[0].device_bytes)
+
+
+@pytest.mark.filterwarnings("ignore:refresh could not")
+def test_a_refresh_to_another_format_maps_anew(client, device):
+    commit(client, 1)
+    network = attach(client, device, placement="mapped")
+    remote.offload(Network(2), client, "fp8_block", activation="none", prefix="m/")
+    remote.refresh(network)
+    assert versions(network) == versions(attach(client, device, placement="mapped"))
+    assert network.layers[0].info.format == "fp8_block"
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_refresh_that_fails_leaves_the_old_version(client, fails, placement):
+    commit(client, 1)
+    network = attach(client, placement=placement)
     commit(client, 2)
     with client.update("m", keep_others=True) as update:
         update.upload("m/layers.3", torch.ones(4, WIDTH), bias=torch.ones(4), format="mxfp8")

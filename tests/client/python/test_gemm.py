@@ -165,7 +165,7 @@ def test_a_pinned_version_must_still_be_there(caller, fails):
         (X.astype(np.int32), {}, "type of x is int32"),
         (F32(1), {}, "scalar"),
         (X, {"out_dtype": "int8"}, "bfloat16, float16, float32"),
-        (X, {"activation": "int4"}, "mxfp4, nvfp4"),
+        (X, {"activation": "int3"}, "mxfp4, nvfp4"),
         (X, {"activation": "nvfp4"}, "nvfp4"),
         (X, {"accumulation": "sloppy"}, "default, precise, fast"),
         (X, {"tactic": "nonesuch"}, "nonesuch"),

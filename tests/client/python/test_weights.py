@@ -148,7 +148,7 @@ def test_list_pages_through_every_name(client, fails):
 
 def test_info_describes_the_server(client):
     info = client.info()
-    assert sorted(info.formats) == sorted(FORMATS)
+    assert sorted(info.formats) == sorted([*FORMATS, "int4"])
     assert info.shared_memory
     assert info.limits["max_message_bytes"] > 4 << 20
 

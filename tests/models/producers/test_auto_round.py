@@ -79,13 +79,24 @@ def test_schemes_for_other_readers(judge, tiny, tokens, tmp_path, scheme, layout
     judge.right(NAME, f"{scheme}, as {layout}", dense, theirs, runs_q=False)
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("layout", ["auto_round", "auto_gptq", "auto_awq"])
+def test_int4(judge, tiny, tokens, tmp_path, layout, symmetric):
+    dense, theirs, options = tiny(), tiny(), {"sym": symmetric, "group_size": 64}
+    write(tmp_path, dense, "W4A16", layout, tokens, **options)
+    rounded = quantizer(tmp_path, dense, "W4A16", tokens, **options).quantize()[0]
+    theirs.load_state_dict(rounded.state_dict(), strict=False)
+    scheme = f"W4A16{'' if symmetric else ', asymmetric'}, as {layout}"
+    judge.right(NAME, scheme, dense, theirs, runs_q=False)
+
+
 def test_a_mixture(judge, tiny, tokens, tmp_path):
     dense = tiny()
     write(tmp_path, dense, "MXFP4", "auto_round", tokens, layer_config={"self_attn": "MXFP8"})
     judge.right(NAME, "MXFP4 and MXFP8", dense, read(tmp_path))
 
 
-@pytest.mark.parametrize(("scheme", "cause"), [("W4A16", "AWQ or GPTQ"), ("MXINT4", "mx_int")])
+@pytest.mark.parametrize(("scheme", "cause"), [("W8A16", "8-bit int"), ("MXINT4", "mx_int")])
 def test_other_formats(judge, tiny, tokens, tmp_path, scheme, cause):
     write(tmp_path, tiny(), scheme, "auto_round", tokens)
     judge.refused(NAME, scheme, cause)

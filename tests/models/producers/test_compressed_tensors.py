@@ -21,8 +21,12 @@ def observe(layer, values, args, role):
     if global_scale is not None:
         global_scale.copy_(generate_gparam(values.min(), values.max()))
     if (scale := getattr(layer, f"{role}_scale", None)) is not None:
-        found, _ = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale)
+        found, zero_points = calculate_qparams(
+            blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale
+        )
         scale.copy_(found.reshape(scale.shape))
+        if not args.symmetric:
+            getattr(layer, f"{role}_zero_point").copy_(zero_points)
 
 
 @torch.no_grad()
@@ -74,6 +78,25 @@ def test_presets(judge, tiny, tokens, tmp_path, preset):
     judge.right(NAME, preset, dense, write(tmp_path, dense, {preset: ["Linear"]}, tokens))
 
 
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM"])
+def test_int4_presets(judge, tiny, tokens, tmp_path, preset):
+    dense = tiny(dtype=torch.bfloat16)
+    judge.right(NAME, preset, dense, write(tmp_path, dense, {preset: ["Linear"]}, tokens))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights"),
+    [
+        ("INT4 by 32", {"group_size": 32}),
+        ("INT4 by row, asymmetric", {"strategy": "channel", "symmetric": False}),
+    ],
+)
+def test_other_int4_groups(judge, tiny, tokens, tmp_path, scheme, weights):
+    dense = tiny(dtype=torch.float16)
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4} | weights}}
+    judge.right(NAME, scheme, dense, write(tmp_path, dense, groups, tokens))
+
+
 def test_mxfp8_whose_scales_for_x_step_up_sooner_than_any_rule_of_ours(
     judge, tiny, tokens, tmp_path
 ):
@@ -96,7 +119,7 @@ def test_a_q_that_the_server_lacks(judge, cli, tiny, tokens, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "cause"), [("W4A16", "int4"), ("W8A8", "int8"), ("MXFP6A16", "float6")]
+    ("preset", "cause"), [("W8A16", "int8"), ("W8A8", "int8"), ("MXFP6A16", "float6")]
 )
 def test_other_formats(judge, tiny, tokens, tmp_path, preset, cause):
     write(tmp_path, tiny(), {preset: ["Linear"]}, tokens)

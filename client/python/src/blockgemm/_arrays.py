@@ -111,17 +111,22 @@ def fill(out: Array, values: NDArray[Any]) -> Array:
     return out
 
 
-def chunks(array: Array, dtype: DType) -> Iterator[bytes]:
-    """The row-major bytes of `array`, never converting more than CHUNK_BYTES at a time."""
+def slices(array: Array, dtype: DType, most_bytes: int) -> Iterator[Array]:
+    """Views that make up `array` in row-major order, each of up to `most_bytes` as `dtype`."""
     size = math.prod(array.shape) * dtype.itemsize
-    if size <= CHUNK_BYTES:
-        yield to_numpy(array, dtype).tobytes()
-    elif step := CHUNK_BYTES // (size // len(array)):
+    if size <= most_bytes:
+        yield array
+    elif step := most_bytes // (size // len(array)):
         for start in range(0, len(array), step):
-            yield to_numpy(array[start : start + step], dtype).tobytes()
+            yield array[start : start + step]
     else:
         for index in range(len(array)):
-            yield from chunks(array[index], dtype)
+            yield from slices(array[index], dtype, most_bytes)
+
+
+def chunks(array: Array, dtype: DType) -> Iterator[bytes]:
+    """The row-major bytes of `array`, never converting more than CHUNK_BYTES at a time."""
+    return (to_numpy(each, dtype).tobytes() for each in slices(array, dtype, CHUNK_BYTES))
 
 
 def describe(array: Array, field: str, message: pb.Tensor) -> DType:

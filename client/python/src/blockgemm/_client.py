@@ -11,6 +11,7 @@ from blockgemm import _native
 from blockgemm._arrays import Array
 from blockgemm._call import Call, GemmCall, GemmOptions
 from blockgemm._errors import Error, invalid
+from blockgemm._local_upload import LocalUploads
 from blockgemm._ffn import FfnCall, FfnOptions
 from blockgemm._grpcio_replicas import GrpcioReplicas
 from blockgemm._quantized import Quantized
@@ -68,6 +69,7 @@ class Client(Spread):
         self._executor = ThreadPoolExecutor(_SUBMIT_THREADS, "blockgemm-submit")
         self._calls = RememberedCalls()
         self._holds = weakref.WeakSet()
+        self._uploads = LocalUploads()
         self._uploading = threading.Lock()
 
     def __enter__(self) -> Self:

@@ -8,12 +8,14 @@ import grpc
 
 from blockgemm._connection import Connection
 from blockgemm._errors import Error, invalid
+from blockgemm._local_upload import LocalUploads
 from blockgemm._options import (
     ACCUMULATIONS,
     ELEMENTS,
     FORMATS,
     Activation,
     encode_activation,
+    encode_scale_groups,
     text,
 )
 from blockgemm._replicas import Replicas
@@ -25,6 +27,7 @@ from blockgemm.v1 import blockgemm_pb2 as pb
 class Management(Uploads):
     _replicas: Replicas
     _copies: int
+    _uploads: LocalUploads
     # Waits for the calls that are queued in GPU streams, and raises the failure of any.
     _settle: Callable[[], None] = staticmethod(lambda: None)
 
@@ -122,7 +125,7 @@ class Management(Uploads):
     def _upload(self, upload: Upload, timeout: float | None) -> WeightInfo:
         self._settle()
         infos, failures = self._replicas.every(
-            lambda server: server.ask("UploadWeights", iter(upload), timeout)
+            lambda server: self._uploads.send(server, upload, timeout)
         )
         if failures:
             raise Replicas.summary(failures, succeeded=len(infos))
@@ -163,6 +166,8 @@ def _problem(
         shape.format = FORMATS.number(weight.format, "format")
         shape.element = ELEMENTS.number(weight.element, "element")
         shape.l, shape.n, shape.k = weight.l, weight.n, weight.k
+        if groups := encode_scale_groups(weight.group_size, weight.scale_dtype, weight.zero_points):
+            shape.scale_groups.CopyFrom(groups)
     else:
         raise invalid(f"weight is {weight!r}; it must be a name or a WeightShape")
     return problem

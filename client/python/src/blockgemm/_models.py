@@ -56,7 +56,7 @@ class ModelUpdate(Uploads):
         if self._placement is None:
             return self.keep(self._client._upload(upload, timeout))
         self._client._settle()
-        return self.keep(self._placement.upload(upload, timeout))
+        return self.keep(self._placement.upload(upload, self._client._uploads, timeout))
 
     def _expect(self, weight: object) -> None:
         if self._ended:
@@ -169,7 +169,8 @@ class Models(Management):
             if failures:
                 raise self._replicas.failure(failures, succeeded=len(dialogues))
             send({address: [pb.UpdateModelRequest(begin=begin)] for address in dialogues})
-            yield update
+            with self._uploads:
+                yield update
             send({address: update._steps_for(address, keep_others) for address in dialogues})
             self._settle()
             last = send({address: [pb.UpdateModelRequest(commit=commit)] for address in dialogues})

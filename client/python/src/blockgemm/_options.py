@@ -11,6 +11,7 @@ from blockgemm import _arrays
 from blockgemm._errors import invalid
 from blockgemm.v1 import blockgemm_pb2 as pb
 
+GROUP_SIZES = (-1, 128, 64, 32)  # INT4's. The first is a whole row.
 _FOREVER = 1e8  # Seconds.
 
 
@@ -124,6 +125,21 @@ def decode_scale(message: pb.GlobalScale) -> Multiplier | Divisor | None:
     return (Divisor if message.kind == pb.SCALE_KIND_DIVISOR else Multiplier)(list(message.values))
 
 
+def encode_scale_groups(
+    group_size: int | None, scale_dtype: object, zero_points: bool
+) -> pb.ScaleGroups | None:
+    if group_size is None and scale_dtype is None and not zero_points:
+        return None
+    if group_size not in (None, *GROUP_SIZES):
+        raise invalid(
+            f"group_size is {group_size!r}; it must be 32, 64, 128, or -1 for a whole row"
+        )
+    message = pb.ScaleGroups(size=int(group_size or 0), zero_points=bool(zero_points))
+    if scale_dtype is not None:
+        message.scale_type = _arrays.WIRE_TYPES[_arrays.output_dtype(scale_dtype, "scale_dtype")]
+    return message
+
+
 @dataclass(frozen=True)
 class Activation:
     """Q, the quantization of X. What is left out comes from the weight's own Q or the format.
@@ -161,7 +177,8 @@ def _parse_activation(text: str) -> Activation:
         elif field is not None and field not in fields:
             fields[field] = word
         else:
-            formats = ", ".join(FORMATS.name(number) for number in pb.Format.values()[1:])
+            numbers = [each for each in pb.Format.values()[1:] if each != pb.FORMAT_INT4]
+            formats = ", ".join(map(FORMATS.name, numbers))
             raise invalid(
                 f"activation is {text!r}; it must be none, or one of {formats} with at most one "
                 "each of :even|floor|rceil, :e4m3|e5m2, :row|call and :pow2"

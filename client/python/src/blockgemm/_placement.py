@@ -7,6 +7,7 @@ from grpc import StatusCode
 from blockgemm import _shards
 from blockgemm._connection import Connection
 from blockgemm._errors import Error
+from blockgemm._local_upload import LocalUploads
 from blockgemm._native import NativeReplicas
 from blockgemm._options import bounded
 from blockgemm._results import WeightInfo
@@ -23,7 +24,7 @@ class Placement:
         self._core, self._replicas = _core, replicas
         self._handle = _core.open_placement(replicas.handle, model, bounded(timeout))
 
-    def upload(self, upload: Upload, timeout: float | None) -> WeightInfo:
+    def upload(self, upload: Upload, uploads: LocalUploads, timeout: float | None) -> WeightInfo:
         name = upload.header.name
         placed = self._core.place(self._handle, name, upload.matrices, upload.code_bytes)
         pieces = [(upload.piece(own, first, count), at) for own, first, count, at in placed]
@@ -32,8 +33,7 @@ class Placement:
         def send(server: Connection) -> None:
             for index, (piece, servers) in enumerate(pieces):
                 if server.address in servers:
-                    reply = server.ask("UploadWeights", iter(piece), timeout)
-                    infos[index] = WeightInfo._decode(reply)
+                    infos[index] = WeightInfo._decode(uploads.send(server, piece, timeout))
 
         done, failures = self._replicas.every(send)
         if failures:

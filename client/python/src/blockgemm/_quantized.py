@@ -4,15 +4,26 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from blockgemm import _arrays
 from blockgemm._arrays import Array, DType
 from blockgemm._errors import invalid
-from blockgemm._options import ELEMENTS, FORMATS, LAYOUTS, ScaleLike, encode_scale, integers
+from blockgemm._options import (
+    ELEMENTS,
+    FORMATS,
+    GROUP_SIZES,
+    LAYOUTS,
+    ScaleLike,
+    encode_scale,
+    encode_scale_groups,
+    integers,
+)
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 _RAW = ("uint8", "int8")
 _ELEMENT_OF_TYPE = {"float4_e2m1fn_x2": "e2m1", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_FP4_FORMATS = ("mxfp4", "nvfp4")
+FOUR_BIT_FORMATS = ("mxfp4", "nvfp4", "int4")
 _BYTE_SCALE_TYPES = {"mxfp4": "float8_e8m0fnu", "mxfp8": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
 _FP8_BLOCK_ROWS = 128
 
@@ -22,7 +33,7 @@ class Quantized:
     """Codes and scales. Pass one as X to skip the server's own quantization.
 
     Attributes:
-        data: uint8 or an FP8 type. FP4 codes come two to a byte, even k in the low nibble.
+        data: uint8 or an FP8 type. 4-bit codes come two to a byte, even k in the low nibble.
         scales: Block scales: uint8 or their own type where they take a byte, else any float type.
             fp8_tensor has none.
         shape: In values, not bytes. By default read off `data`.
@@ -65,7 +76,7 @@ def _shape(tensor: Quantized, data: Array) -> list[int]:
         shape = integers(tensor.shape, "shape")
     else:
         shape = list(data.shape)
-        if shape and tensor.format in _FP4_FORMATS:
+        if shape and tensor.format in FOUR_BIT_FORMATS:
             shape[-1] *= 2
     if len(shape) < 2:
         raise invalid(f"shape is {shape}; give shape=(rows, k), counting values")
@@ -74,6 +85,10 @@ def _shape(tensor: Quantized, data: Array) -> list[int]:
 
 def _scale_part(scales: Array, format: str) -> Part:
     name = _arrays.type_name(scales.dtype)
+    if format == "int4":
+        if name not in ("bfloat16", "float16"):
+            raise invalid(f"the type of scales is {name}; int4 takes bfloat16 or float16")
+        return Part(scales, _arrays.dense_dtype(scales, "scales"))
     own = _BYTE_SCALE_TYPES.get(format)
     if name in _RAW or name == own:
         return Part(_arrays.as_bytes(scales), _arrays.UINT8)
@@ -131,3 +146,26 @@ def describe(
     elif tensor.scale_layout == "row_major" and scales.ndim == len(message.shape):
         _refuse_transposed(scales, rows, "scales")
     return codes, _scale_part(scales, tensor.format)
+
+
+def describe_groups(
+    scales: Part, zero_points: Array | None, group_size: int | None, message: pb.QuantizedTensor
+) -> Part:
+    """Fills in an INT4 weight's groups. Returns its scales as they travel, with the zero points."""
+    shape, k = tuple(scales.array.shape), message.shape[-1]
+    if group_size is None and len(shape) == len(message.shape):
+        counts = {size: 1 if size < 0 else -(-k // size) for size in GROUP_SIZES}
+        group_size = next((size for size, count in counts.items() if count == shape[-1]), None)
+    groups = encode_scale_groups(group_size, scales.dtype, zero_points is not None)
+    message.scale_groups.CopyFrom(groups or pb.ScaleGroups())
+    if zero_points is None:
+        return scales
+
+    points = _arrays.as_array(zero_points, "zero_points")
+    if tuple(points.shape) != shape:
+        raise invalid(f"zero_points has shape {list(points.shape)}, and scales {list(shape)}")
+    points = _arrays.to_numpy(points, _arrays.FLOAT32)[..., None]
+    if not np.isin(points, range(16)).all():
+        raise invalid("zero_points must be whole numbers from 0 to 15, like the codes")
+    pairs = _arrays.to_numpy(*scales)[..., None].view(_arrays.UINT8)
+    return Part(np.concatenate([pairs, points.astype(_arrays.UINT8)], axis=-1), _arrays.UINT8)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from blockgemm import _shards
-from blockgemm._arrays import Array
+from blockgemm._arrays import WIRE_TYPES, Array
 from blockgemm._options import (
     ACCURACY_CLASSES,
     ELEMENTS,
@@ -18,6 +18,8 @@ from blockgemm._options import (
 )
 from blockgemm.v1 import blockgemm_pb2 as pb
 
+_TYPE_NAMES = {number: dtype.name for dtype, number in WIRE_TYPES.items()}
+
 
 @dataclass(frozen=True)
 class WeightShape:
@@ -28,6 +30,9 @@ class WeightShape:
     k: int
     l: int = 1  # noqa: E741
     element: str | None = None
+    group_size: int | None = None
+    zero_points: bool = False
+    scale_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class WeightInfo:
     """A stack of `l` matrices of `n` rows by `k` values, with every default resolved.
 
     `version` is a digest of the quantized content and the options, the same on every device.
+    `group_size`, `zero_points` and `scale_dtype` are int4's, as in `Client.upload`.
     """
 
     name: str
@@ -50,6 +56,9 @@ class WeightInfo:
     global_scale: Multiplier | Divisor | None
     segment_rows: tuple[int, ...]
     device_bytes: int
+    group_size: int | None = None
+    zero_points: bool = False
+    scale_dtype: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,6 +66,7 @@ class WeightInfo:
 
     @classmethod
     def _decode(cls, message: pb.WeightInfo) -> Self:
+        groups = message.scale_groups
         return cls(
             name=message.name,
             version=message.version,
@@ -71,6 +81,9 @@ class WeightInfo:
             global_scale=decode_scale(message.global_scale),
             segment_rows=tuple(message.segment_rows),
             device_bytes=message.device_bytes,
+            group_size=groups.size or None,
+            zero_points=groups.zero_points,
+            scale_dtype=_TYPE_NAMES.get(groups.scale_type),
         )
 
 
@@ -196,7 +209,7 @@ class Tactic:
     """A kernel with its tile and K split.
 
     Attributes:
-        accuracy: "precise" or "narrow".
+        accuracy: "precise", "rounded" or "narrow".
         order: Tactics of one order give the same bits.
         chosen: Whether a call that names no tactic gets this one.
     """

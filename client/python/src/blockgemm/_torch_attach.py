@@ -3,7 +3,7 @@
 import time
 import warnings
 import weakref
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from grpc import StatusCode
@@ -18,6 +18,9 @@ from blockgemm._shards import shards_in
 from blockgemm._torch_ops import Route, make_handle
 from blockgemm._torch_remote import RemoteRoute, Settings
 from blockgemm.v1 import blockgemm_pb2 as pb
+
+if TYPE_CHECKING:
+    from blockgemm._torch_mapped import MappedRoute
 
 PLACEMENTS = ("auto", "mapped", "remote")
 _TICKET_SECONDS = 30.0
@@ -56,17 +59,24 @@ class Attached:
     """
 
     def __init__(
-        self, client: Client, info: WeightInfo, device: torch.device, settings: Settings
+        self,
+        client: Client,
+        info: WeightInfo,
+        device: torch.device,
+        settings: Settings,
+        predecessor: Route | None = None,
     ) -> None:
         self.client, self.info, self.device = client, info, device
         self._settings = settings
+        self._is_shared = False
         self.reason: str | None = None
-        mapped = None if settings.placement == "remote" else self._try_to_map()
+        mapped = None if settings.placement == "remote" else self._try_to_map(predecessor)
         self.placement = "remote" if mapped is None else "mapped"
         self._route: Route = mapped or RemoteRoute(client, info, settings)
         self.handle = make_handle(self._route, info.n, device)
 
     def __deepcopy__(self, _: object) -> "Attached":
+        self._is_shared = True
         return self
 
     def to(self, device: torch.device | str) -> "Attached":
@@ -77,8 +87,18 @@ class Attached:
         return Attached(self.client, self.info, device, self._settings)
 
     def at(self, info: WeightInfo) -> "Attached":
-        """Another version of the weight, with the same settings."""
-        return Attached(self.client, info, self.device, self._settings)
+        """Another version of the weight, with the same settings. It works after `take_over`."""
+        predecessor = (
+            None if self._is_shared else self._route
+        )  # A copy of the model still needs it.
+        return Attached(self.client, info, self.device, self._settings, predecessor)
+
+    def take_over(self) -> bool:
+        """Takes the addresses of the version that `at` was called on, which ends that one.
+
+        Returns whether it could, so that CUDA graphs of that version now compute with this one.
+        """
+        return self.placement == "mapped" and cast("MappedRoute", self._route).take_over()
 
     def gemm(self, x: Tensor, **options: Any) -> Tensor:
         """`torch.ops.blockgemm.gemm`. A plain eager call skips the dispatcher, which is slow."""
@@ -102,7 +122,7 @@ class Attached:
             )
         return self._route.ffn(down._route, x, *routing, **options)
 
-    def _try_to_map(self) -> Route | None:
+    def _try_to_map(self, predecessor: Route | None) -> Route | None:
         offered = False
 
         def map_from(server: Connection) -> Route:
@@ -110,14 +130,14 @@ class Attached:
             if (mapper := _mappers.get((server, self.device))) is not None:
                 offered = True
                 try:
-                    return self._map(mapper)
+                    return self._map(mapper, predecessor)
                 except Error as error:
                     if error.code != StatusCode.UNAVAILABLE:  # Else the server may have restarted.
                         raise
             ticket = _ticket_of(server, self._settings.placement == "mapped")
             offered = True
             mapper = _mappers[server, self.device] = _open(ticket, self.device)
-            return self._map(mapper)
+            return self._map(mapper, None)
 
         try:
             if shards_in(self.info.name, self.info.version):
@@ -132,11 +152,14 @@ class Attached:
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         return None
 
-    def _map(self, mapper: _Mapper) -> Route:
+    def _map(self, mapper: _Mapper, predecessor: Route | None) -> Route:
         from blockgemm import _mapped
         from blockgemm._torch_mapped import MappedRoute
 
-        weight = _mapped.map(mapper.native, self.info.name, self.info.version)
+        if isinstance(predecessor, MappedRoute) and predecessor.mapper is mapper:
+            weight = _mapped.map_successor(mapper.native, predecessor.weight, self.info.version)
+        else:
+            weight = _mapped.map(mapper.native, self.info.name, self.info.version)
         return MappedRoute(mapper, weight, self.info, self.device, self._settings.activation)
 
 

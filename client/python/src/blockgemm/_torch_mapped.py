@@ -51,7 +51,7 @@ class MappedRoute:
         device: torch.device,
         activation: str | Activation | None,
     ) -> None:
-        self._mapper, self._weight, self.info = mapper, weight, info
+        self.mapper, self.weight, self.info = mapper, weight, info
         self._device, self._activation = device, activation
         self._gemms: dict[object, _Gemm] = {}
         self._layers: weakref.WeakKeyDictionary[MappedRoute, dict[object, _mapped.Ffn]] = (
@@ -63,6 +63,11 @@ class MappedRoute:
         )
         if device.type != "cpu":
             weakref.finalize(self, _release, weight).atexit = False
+
+    def take_over(self) -> bool:
+        if awaits := bool(_mapped.awaits_takeover(self.weight)):
+            _mapped.take_over(self.weight)
+        return awaits
 
     def gemm(
         self,
@@ -188,7 +193,7 @@ class MappedRoute:
             activation = self._activation
         y_dtype = output_type(x, out_dtype, x_format is not None)
         native = _mapped.gemm(
-            self._weight,
+            self.weight,
             _arrays.type_name(x.dtype) if x_format is None else None,
             _arrays.type_name(y_dtype),
             None if c is None else _arrays.type_name(c.dtype),
@@ -220,8 +225,8 @@ class MappedRoute:
         if gating in (None, "silu"):
             gating = "silu" if gating_limit is None else "clamped_silu"
         return _mapped.ffn(
-            self._weight,
-            down._weight,
+            self.weight,
+            down.weight,
             _arrays.type_name(x.dtype),
             _arrays.type_name(out_dtype or x.dtype),
             top_k,

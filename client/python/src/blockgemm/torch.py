@@ -8,7 +8,7 @@ import torch
 from blockgemm._client import Client
 from blockgemm._errors import Error, invalid
 from blockgemm._modules import experts_swap, linear_swap
-from blockgemm._modules.base import Site
+from blockgemm._modules.base import Site, quantization_of
 from blockgemm._modules.experts import RemoteExperts, check_activation, replacing
 from blockgemm._modules.layers import is_linear
 from blockgemm._modules.linear import RemoteLinear
@@ -40,6 +40,8 @@ def offload(
     format: str | None = None,
     *,
     activation: str | Activation | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
     prefix: str = "",
     model_name: str | None = None,
     exclude: str | Iterable[str] = (),
@@ -56,6 +58,7 @@ def offload(
         format: Upload each layer in this format. Without it, attach to the weights that the server
             already has, as after `blockgemm load`, fused or not.
         activation: Q, in place of the format's default or the loaded weight's own.
+        group_size, zero_points: For int4, as in `Client.upload`.
         prefix: Goes in front of each layer's name on the server.
         model_name: The model on the server to upload into or to attach to. By default it is the
             one that has these weights, or else a new one that is named for `prefix`.
@@ -70,8 +73,8 @@ def offload(
     fusions = linear_swap.parse_fuse(fuse)
     survey = Survey(model, is_linear, exclude, model_name)
     layers = linear_swap.movable(survey)
-    if format:
-        sources = linear_swap.upload(survey, layers, client, prefix, format, activation, fusions)
+    if quantization := quantization_of(format, activation, group_size, zero_points):
+        sources = linear_swap.upload(survey, layers, client, prefix, quantization, fusions)
     else:
         sources = linear_swap.find(survey, layers, client, prefix, fusions)
     if not sources and not format and (layers or not survey.why_left()):
@@ -102,6 +105,8 @@ def offload_experts(
     format: str | None = None,
     *,
     activation: str | Activation | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
     prefix: str = "",
     model_name: str | None = None,
     exclude: str | Iterable[str] = (),
@@ -116,8 +121,8 @@ def offload_experts(
     check_activation(format, activation)
     survey = Survey(model, holds_experts, exclude, model_name)
     readings = experts_swap.movable(survey, uploading=bool(format))
-    if format:
-        sources = experts_swap.upload(survey, readings, client, prefix, format, activation)
+    if quantization := quantization_of(format, activation, group_size, zero_points):
+        sources = experts_swap.upload(survey, readings, client, prefix, quantization)
     else:
         sources = experts_swap.find(survey, readings, client, prefix)
     stand_ins = {

@@ -34,7 +34,8 @@ class BlockgemmConfig(QuantizationConfigMixin):
     Args:
         server: By default BLOCKGEMM_SERVER, or else that of `Client`.
         format: Load a dense checkpoint whole and upload it in this format, instead of attaching.
-        activation, prefix, model_name, exclude, placement, fuse, timeout: As in `offload`.
+        activation, group_size, zero_points, prefix, model_name, exclude, placement, fuse, timeout:
+            As in `offload`.
         shm, tls, copies: As in `Client`.
     """
 
@@ -44,6 +45,8 @@ class BlockgemmConfig(QuantizationConfigMixin):
         *,
         format: str | None = None,
         activation: str | None = None,
+        group_size: int | None = None,
+        zero_points: bool = False,
         prefix: str = "",
         model_name: str | None = None,
         exclude: str | Iterable[str] = (),
@@ -58,7 +61,7 @@ class BlockgemmConfig(QuantizationConfigMixin):
         self.server, self.shm, self.tls, self.copies = server, shm, tls, copies
         self.format, self.activation, self.fuse = format, activation, fuse
         self.prefix, self.placement, self.timeout = prefix, placement, timeout
-        self.model_name = model_name
+        self.model_name, self.group_size, self.zero_points = model_name, group_size, zero_points
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
 
 
@@ -96,7 +99,15 @@ class _Quantizer(HfQuantizer):
         token = os.environ.get("BLOCKGEMM_TOKEN", "").strip() or None
         settings = {key: getattr(config, key) for key in ("shm", "tls", "copies")}
         client = Client(*filter(None, [address]), token=token, **settings)
-        shared = "prefix", "model_name", "exclude", "placement", "timeout"
+        shared = (
+            "group_size",
+            "zero_points",
+            "prefix",
+            "model_name",
+            "exclude",
+            "placement",
+            "timeout",
+        )
         options = {key: getattr(config, key) for key in shared}
         steps: list[Any] = [(offload, {"activation": config.activation, "fuse": config.fuse})]
         if any(map(holds_experts, model.modules())):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 from torch import Tensor
@@ -27,6 +27,31 @@ _FORWARD_HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
 )
+
+
+class Quantization(TypedDict):
+    """What a user may choose for the weights that are uploaded, as `upload` takes it."""
+
+    format: str
+    activation: str | Activation | None
+    group_size: int | None
+    zero_points: bool
+
+
+def quantization_of(
+    format: str | None,
+    activation: str | Activation | None,
+    group_size: int | None,
+    zero_points: bool,
+) -> Quantization | None:
+    """None where the weights are on the server already."""
+    if format:
+        return Quantization(
+            format=format, activation=activation, group_size=group_size, zero_points=zero_points
+        )
+    if group_size is not None or zero_points:
+        raise invalid('group_size and zero_points need format="int4"')
+    return None
 
 
 class Site:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
-from blockgemm._modules.base import RemoteModule, Site
+from blockgemm._modules.base import Quantization, quantization_of, RemoteModule, Site
 from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source, check_fit
 from blockgemm._modules.stacks import Reading, read_experts
@@ -78,6 +78,8 @@ class RemoteExperts(RemoteModule):
         format: str | None = None,
         *,
         activation: str | Activation | None = None,
+        group_size: int | None = None,
+        zero_points: bool = False,
         placement: str = "auto",
         timeout: float | None = None,
     ) -> Self:
@@ -89,13 +91,14 @@ class RemoteExperts(RemoteModule):
             format: Upload them in this format. Without it, attach to those that the server has;
                 `module` then needs no values, and may be on the meta device.
             activation: Q for the upload, in place of the format's default.
+            group_size, zero_points: For int4, as in `Client.upload`.
         """
         check_activation(format, activation)
         reading = read_experts(module)
         if reason := why_patched(module, reading.parameters):
             raise invalid(f"{name} cannot be replaced: {reason}")
-        if format:
-            sources = upload_experts(client, module, reading, name, format, activation)
+        if quantization := quantization_of(format, activation, group_size, zero_points):
+            sources = upload_experts(client, module, reading, name, quantization)
         else:
             infos = [client.get(f"{name}.{stack.name}") for stack in reading.stacks]
             sources = [Source(info, range(info.n)) for info in infos]
@@ -235,8 +238,7 @@ def upload_experts(
     module: torch.nn.Module,
     reading: Reading,
     name: str,
-    format: str,
-    activation: str | Activation | None,
+    quantization: Quantization,
 ) -> list[Source]:
     if module.get_parameter(reading.parameters[0]).is_meta:
         raise invalid(f"{name} is on the meta device, and has no values to upload")
@@ -244,9 +246,8 @@ def upload_experts(
         target.upload(
             f"{name}.{stack.name}",
             stack.values(module),
-            format=format,
             bias=module.get_parameter(stack.bias) if stack.bias else None,
-            activation=activation,
+            **quantization,
         )
         for stack in reading.stacks
     ]

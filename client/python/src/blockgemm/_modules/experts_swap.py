@@ -8,6 +8,7 @@ import grpc
 
 from blockgemm._client import Client
 from blockgemm._errors import Error, invalid
+from blockgemm._modules.base import Quantization
 from blockgemm._modules.experts import upload_experts
 from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source
@@ -46,14 +47,13 @@ def upload(
     readings: dict[str, Reading],
     client: Client,
     prefix: str,
-    format: str,
-    activation: str | Activation | None,
+    quantization: Quantization,
 ) -> dict[str, list[Source]]:
     stems = {name: prefix + survey.plain(name) for name in readings}
 
     def send(target: Uploads) -> dict[str, list[Source]]:
         return {
-            name: upload_experts(target, survey.found[name], each, stems[name], format, activation)
+            name: upload_experts(target, survey.found[name], each, stems[name], quantization)
             for name, each in readings.items()
         }
 

@@ -8,7 +8,7 @@ import torch
 from blockgemm._client import Client
 from blockgemm._errors import invalid
 from blockgemm._modules import layers
-from blockgemm._modules.base import Site
+from blockgemm._modules.base import Quantization, Site
 from blockgemm._modules.linear import RemoteLinear, RemoteRows, SharedProduct
 from blockgemm._modules.names import FUSIONS, Source, check_fit
 from blockgemm._modules.source import calls_with_one_input
@@ -50,15 +50,14 @@ def upload(
     found: Layers,
     client: Client,
     prefix: str,
-    format: str,
-    activation: str | Activation | None,
+    quantization: Quantization,
     fuse: set[str],
 ) -> dict[str, Source]:
     if empty := [name for name, layer in found.items() if layers.matrix_of(layer).is_meta]:
         raise invalid(f"{empty[0]} is on the meta device, and has no values to upload")
     weights = {prefix + name: each for name, each in _weights(survey, found, fuse).items()}
     return survey.publish(
-        client, prefix, weights, lambda target: _send(target, weights, found, format, activation)
+        client, prefix, weights, lambda target: _send(target, weights, found, quantization)
     )
 
 
@@ -66,8 +65,7 @@ def _send(
     target: Uploads,
     weights: dict[str, list[str]],
     found: Layers,
-    format: str,
-    activation: str | Activation | None,
+    quantization: Quantization,
 ) -> dict[str, Source]:
     sources = {}
     for weight, names in weights.items():
@@ -82,10 +80,9 @@ def _send(
         info = target.upload(
             weight,
             torch.cat(matrices) if fused else matrices[0],
-            format=format,
             bias=bias,
-            activation=activation,
-            segment_rows=sizes if fused and format in _GLOBALLY_SCALED else None,
+            segment_rows=sizes if fused and quantization["format"] in _GLOBALLY_SCALED else None,
+            **quantization,
         )
         for index, name in enumerate(names):
             sources[name] = Source(info, range(sum(sizes[:index]), sum(sizes[: index + 1])))

@@ -19,7 +19,7 @@ from blockgemm._upload import Uploads
 T = TypeVar("T")
 
 _STALE_GRAPHS = (
-    "refresh has moved weights on a GPU, so CUDA graphs from before it must not be replayed: "
+    "refresh could not keep some weights in place, so CUDA graphs from before it must not be replayed: "
     'capture them again, and call torch.compiler.reset() if mode="reduce-overhead" made any'
 )
 
@@ -117,8 +117,8 @@ def publish(
 def refresh(model: torch.nn.Module) -> list[str]:
     """Moves `model` to the versions that its weights now have, and returns the names that changed.
 
-    Call it between steps. If it fails, the model keeps the versions that it had. CUDA graphs stay
-    valid only if nothing changed, and otherwise a warning says so.
+    Call it between steps. If it fails, the model keeps the versions that it had. Mapped weights keep
+    their addresses, so CUDA graphs compute with the new values. Where they cannot, it warns.
     """
     by_client: dict[Client, list[RemoteModule]] = defaultdict(list)
     for module in model.modules():
@@ -136,12 +136,13 @@ def refresh(model: torch.nn.Module) -> list[str]:
                 renewed[old] = old.at(new)
         client._settle()  # Calls that are queued in a stream need the old versions.
 
-    if any(each.device.type != "cpu" for each in renewed):
-        warnings.warn(_STALE_GRAPHS, RuntimeWarning, stacklevel=2)
+    moved = [new for new in renewed.values() if not new.take_over()]
     for client, modules in by_client.items():
         for module in modules:
             module._renew(renewed)
             module._held_models = holds[client]
+    if any(each.device.type != "cpu" for each in moved):
+        warnings.warn(_STALE_GRAPHS, RuntimeWarning, stacklevel=2)
     return sorted({each.info.name for each in renewed})
 
 

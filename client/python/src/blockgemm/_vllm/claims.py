@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 
 from blockgemm._errors import invalid
 from blockgemm._vllm.gating import read_gating
+from blockgemm._vllm.int4 import Int4
 from blockgemm._vllm.settings import Settings
 from blockgemm._vllm.weights import Weight
 
@@ -52,10 +53,11 @@ class Claim:
         if patched or layer.quant_method is not self._method:
             raise invalid(f"the model has its own kernel for {name}; add it to blockgemm.exclude")
         tensors = {role: layer._parameters.pop(role).data for role in self._roles}
-        weight_only = _keeps_x_wide(_scheme(layer, self._method))
+        scheme = _scheme(layer, self._method)
+        kind = _keeps_x_wide(scheme), Int4.of(scheme)
         if isinstance(layer, LinearBase):
             k = getattr(layer, "input_size_per_partition", layer.input_size)
-            return [Weight(name, tensors, k, layer.output_partition_sizes, weight_only)]
+            return [Weight(name, tensors, k, layer.output_partition_sizes, *kind)]
 
         first, second = (
             {role.removeprefix(stack): t for role, t in tensors.items() if role.startswith(stack)}
@@ -68,8 +70,8 @@ class Claim:
         if layer.activation.value == "swigluoai":  # Gate and up rows alternate.
             parts = [sum(parts)]
         return [
-            Weight(f"{name}.gate_up_proj", first, hidden, parts, weight_only),
-            Weight(f"{name}.down_proj", second, inner, [hidden], weight_only),
+            Weight(f"{name}.gate_up_proj", first, hidden, parts, *kind),
+            Weight(f"{name}.down_proj", second, inner, [hidden], *kind),
         ]
 
     def _create_weights(self, *arguments: Any, **options: Any) -> None:
@@ -162,7 +164,8 @@ class Claims:
         kind = type(scheme).__name__
         if scheme is None or kind in _DENSE:
             return None if self._settings.format else "the checkpoint keeps them dense"
-        if not _QUANTIZED.fullmatch(kind):
+        int4 = Int4.of(scheme)
+        if not (int4.is_served if int4 else _QUANTIZED.fullmatch(kind)):
             return f"the server lacks the format of {kind}"
         if getattr(scheme, "weight_scale_refine", None):
             return "a rank's share of them ends inside a block"

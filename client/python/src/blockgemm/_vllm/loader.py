@@ -167,6 +167,7 @@ class Loader(BaseModelLoader):
             [_REVISION, vllm.__version__, settings.checkpoint_id or self._fingerprint()],
             [described, model.dtype, model.model_impl, model.convert_type],
             [settings.format, settings.activation, settings.layers, settings.excluded],
+            [settings.group_size, settings.zero_points],
             [(group.rank_in_group, group.world_size) for group in groups],
             [parallel.decode_context_parallel_size, experts],
         ]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 from blockgemm._errors import invalid
-from blockgemm._options import FORMATS, encode_activation
+from blockgemm._options import FORMATS, encode_activation, encode_scale_groups
 
 NAME = "blockgemm"
 _CHOICES = {"placement": ("auto", "mapped", "remote"), "layers": ("all", "linear", "experts")}
@@ -16,6 +16,8 @@ class Settings:
 
     format: str | None = None
     activation: str | None = None
+    group_size: int | None = None
+    zero_points: bool = False
     placement: str = "auto"
     layers: str = "all"
     exclude: list | str = ""  # type: ignore[type-arg]
@@ -44,6 +46,9 @@ class Settings:
         settings = cls(**given)
         FORMATS.number(settings.format, f"{NAME}.format")
         encode_activation(settings.activation)
+        groups = encode_scale_groups(settings.group_size, None, settings.zero_points)
+        if groups is not None and settings.format != "int4":
+            raise invalid(f"{NAME}.group_size and {NAME}.zero_points need the format int4")
         if not settings.retry_seconds >= 0:
             raise invalid(f"{NAME}.retry_seconds is {settings.retry_seconds}; it must be 0 or more")
         return settings

@@ -10,6 +10,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -73,11 +74,15 @@ class Shard:
     def name(self, layer: str) -> str:
         return self.prefix + _legal(layer)
 
-    def uploads(self) -> contextlib.AbstractContextManager[Uploads]:
+    @contextlib.contextmanager
+    def uploads(self) -> Iterator[Uploads]:
         """Where to upload. Weights that are spread over servers must be a model there."""
         if self.client._copies:
-            return self.client.update(self.prefix.rstrip("/"))
-        return contextlib.nullcontext(self.client)
+            with self.client.update(self.prefix.rstrip("/")) as update:
+                yield update
+        else:
+            with self.client._uploads:
+                yield self.client
 
     def seal(self, weights: list[WeightInfo]) -> None:
         seal = self._seal_of(weights)

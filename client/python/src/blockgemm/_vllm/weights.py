@@ -12,6 +12,7 @@ from blockgemm._errors import Error, invalid
 from blockgemm._options import Divisor, Multiplier
 from blockgemm._results import WeightInfo
 from blockgemm._upload import Uploads
+from blockgemm._vllm.int4 import Int4
 from blockgemm._vllm.settings import Settings
 
 _FP8_BLOCK = 128
@@ -21,6 +22,9 @@ _ROLES = frozenset({
     "weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2",
     "weight_global_scale", "input_scale", "input_scale_2", "input_global_scale", "bias",
 })  # fmt: skip
+_INT4_ROLES = frozenset(
+    {"qweight", "scales", "qzeros", "weight_zero_point", "weight_shape", "w_zp"}
+)
 
 
 @dataclasses.dataclass
@@ -32,6 +36,7 @@ class Weight:
         k: In values.
         parts: The row counts of the checkpoint's matrices that vLLM has fused.
         weight_only: vLLM would not quantize X for it.
+        int4: How its codes are packed, if they are integers.
     """
 
     name: str
@@ -39,12 +44,15 @@ class Weight:
     k: int
     parts: list[int]
     weight_only: bool
+    int4: Int4 | None
 
     def __post_init__(self) -> None:
-        if unknown := self.tensors.keys() - _ROLES:
+        if unknown := self.tensors.keys() - _ROLES - (_INT4_ROLES if self.int4 else set()):
             raise self._unsupported(f"it has {', '.join(sorted(unknown))}")
-        self._data = self._get("weight_packed", "weight")
-        *self._stack, self._n, columns = self._data.shape
+        self._data = self._get("weight_packed", "weight", "qweight")
+        *self._stack, self._n, columns = (
+            self.int4.shape(self._data) if self.int4 else self._data.shape
+        )
         values = columns * (2 if self._data.dtype == torch.uint8 else 1)
         if (self._n, values) != (sum(self.parts), self.k):
             raise self._unsupported(f"its {self._data.dtype} codes are {list(self._data.shape)}")
@@ -62,16 +70,21 @@ class Weight:
 
     def upload(self, client: Uploads, name: str, settings: Settings) -> WeightInfo:
         send: Callable[..., WeightInfo]
+        data = self._data
         if settings.format:
-            send, options = client.upload, self._dense(settings.format, settings.activation)
+            send, options = client.upload, self._dense(settings)
+        elif self.int4:
+            send, options = client.upload_quantized, self.int4.options(self.tensors, self.k)
+            data, options["activation"] = self.int4.codes(data), settings.activation
         else:
             send, options = client.upload_quantized, self._quantized(settings.activation)
         try:
-            return send(name, self._data, bias=self.tensors.get("bias"), **options)
+            return send(name, data, bias=self.tensors.get("bias"), **options)
         except Error as error:
             raise Error(error.code, f"{self.name}: {error.message}") from None
 
-    def _dense(self, format: str, activation: str | None) -> dict[str, Any]:
+    def _dense(self, settings: Settings) -> dict[str, Any]:
+        format, activation = settings.format, settings.activation
         # By default fp8_tensor would take one scale from the tokens of all requests in a step.
         weight_only = format in (*_FP4_FORMATS, "fp8_tensor")
         has_segments = format in ("nvfp4", "fp8_tensor") and not self._stack
@@ -79,6 +92,8 @@ class Weight:
             "format": format,
             "activation": activation or ("none" if weight_only else None),
             "segment_rows": self.parts if has_segments else None,
+            "group_size": settings.group_size,
+            "zero_points": settings.zero_points,
         }
 
     def _quantized(self, activation: str | None) -> dict[str, Any]:

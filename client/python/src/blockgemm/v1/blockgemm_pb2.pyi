@@ -22,6 +22,7 @@ class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FORMAT_FP8_BLOCK: _ClassVar[Format]
     FORMAT_FP8_CHANNEL: _ClassVar[Format]
     FORMAT_FP8_TENSOR: _ClassVar[Format]
+    FORMAT_INT4: _ClassVar[Format]
 
 class Element(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
@@ -29,6 +30,7 @@ class Element(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ELEMENT_E2M1: _ClassVar[Element]
     ELEMENT_E4M3: _ClassVar[Element]
     ELEMENT_E5M2: _ClassVar[Element]
+    ELEMENT_UINT4: _ClassVar[Element]
 
 class Layout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
@@ -99,6 +101,7 @@ class AccuracyClass(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACCURACY_CLASS_UNSPECIFIED: _ClassVar[AccuracyClass]
     ACCURACY_CLASS_PRECISE: _ClassVar[AccuracyClass]
     ACCURACY_CLASS_NARROW: _ClassVar[AccuracyClass]
+    ACCURACY_CLASS_ROUNDED: _ClassVar[AccuracyClass]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_BF16: DataType
 DATA_TYPE_F16: DataType
@@ -110,10 +113,12 @@ FORMAT_MXFP8: Format
 FORMAT_FP8_BLOCK: Format
 FORMAT_FP8_CHANNEL: Format
 FORMAT_FP8_TENSOR: Format
+FORMAT_INT4: Format
 ELEMENT_UNSPECIFIED: Element
 ELEMENT_E2M1: Element
 ELEMENT_E4M3: Element
 ELEMENT_E5M2: Element
+ELEMENT_UINT4: Element
 LAYOUT_UNSPECIFIED: Layout
 LAYOUT_ROW_MAJOR: Layout
 LAYOUT_COLUMN_MAJOR: Layout
@@ -157,6 +162,7 @@ GATE_LAYOUT_INTERLEAVED: GateLayout
 ACCURACY_CLASS_UNSPECIFIED: AccuracyClass
 ACCURACY_CLASS_PRECISE: AccuracyClass
 ACCURACY_CLASS_NARROW: AccuracyClass
+ACCURACY_CLASS_ROUNDED: AccuracyClass
 
 class RegionSpan(_message.Message):
     __slots__ = ["offset", "size"]
@@ -178,6 +184,16 @@ class Tensor(_message.Message):
     region: RegionSpan
     def __init__(self, type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., region: _Optional[_Union[RegionSpan, _Mapping]] = ...) -> None: ...
 
+class ScaleGroups(_message.Message):
+    __slots__ = ["size", "scale_type", "zero_points"]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ZERO_POINTS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    scale_type: DataType
+    zero_points: bool
+    def __init__(self, size: _Optional[int] = ..., scale_type: _Optional[_Union[DataType, str]] = ..., zero_points: bool = ...) -> None: ...
+
 class GlobalScale(_message.Message):
     __slots__ = ["values", "kind"]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -187,7 +203,7 @@ class GlobalScale(_message.Message):
     def __init__(self, values: _Optional[_Iterable[float]] = ..., kind: _Optional[_Union[ScaleKind, str]] = ...) -> None: ...
 
 class QuantizedTensor(_message.Message):
-    __slots__ = ["format", "element", "shape", "data", "data_region", "data_layout", "scales", "scales_region", "scale_layout", "global_scale", "segment_rows"]
+    __slots__ = ["format", "element", "shape", "data", "data_region", "data_layout", "scales", "scales_region", "scale_layout", "global_scale", "segment_rows", "scale_groups"]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ELEMENT_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -199,6 +215,7 @@ class QuantizedTensor(_message.Message):
     SCALE_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_SCALE_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCALE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     format: Format
     element: Element
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -210,7 +227,8 @@ class QuantizedTensor(_message.Message):
     scale_layout: Layout
     global_scale: GlobalScale
     segment_rows: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., data_region: _Optional[_Union[RegionSpan, _Mapping]] = ..., data_layout: _Optional[_Union[Layout, str]] = ..., scales: _Optional[bytes] = ..., scales_region: _Optional[_Union[RegionSpan, _Mapping]] = ..., scale_layout: _Optional[_Union[Layout, str]] = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    scale_groups: ScaleGroups
+    def __init__(self, format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., data_region: _Optional[_Union[RegionSpan, _Mapping]] = ..., data_layout: _Optional[_Union[Layout, str]] = ..., scales: _Optional[bytes] = ..., scales_region: _Optional[_Union[RegionSpan, _Mapping]] = ..., scale_layout: _Optional[_Union[Layout, str]] = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ..., scale_groups: _Optional[_Union[ScaleGroups, _Mapping]] = ...) -> None: ...
 
 class Activation(_message.Message):
     __slots__ = ["weight_only", "format", "element", "rule", "scale_source", "power_of_two", "input_scale"]
@@ -257,18 +275,20 @@ class UploadHeader(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dense: _Optional[_Union[DenseWeight, _Mapping]] = ..., quantized: _Optional[_Union[QuantizedTensor, _Mapping]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., batch_invariant: bool = ..., update: _Optional[str] = ...) -> None: ...
 
 class DenseWeight(_message.Message):
-    __slots__ = ["values", "format", "element", "global_scale", "segment_rows"]
+    __slots__ = ["values", "format", "element", "global_scale", "segment_rows", "scale_groups"]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ELEMENT_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_SCALE_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCALE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     values: Tensor
     format: Format
     element: Element
     global_scale: GlobalScale
     segment_rows: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    scale_groups: ScaleGroups
+    def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ..., scale_groups: _Optional[_Union[ScaleGroups, _Mapping]] = ...) -> None: ...
 
 class UploadChunk(_message.Message):
     __slots__ = ["part", "offset", "data"]
@@ -280,8 +300,47 @@ class UploadChunk(_message.Message):
     data: bytes
     def __init__(self, part: _Optional[_Union[Part, str]] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class UploadLocallyRequest(_message.Message):
+    __slots__ = ["open", "header", "written"]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    open: bytes
+    header: UploadHeader
+    written: WrittenChunks
+    def __init__(self, open: _Optional[bytes] = ..., header: _Optional[_Union[UploadHeader, _Mapping]] = ..., written: _Optional[_Union[WrittenChunks, _Mapping]] = ...) -> None: ...
+
+class WrittenChunks(_message.Message):
+    __slots__ = ["chunks", "last"]
+    class Chunk(_message.Message):
+        __slots__ = ["part", "offset", "size"]
+        PART_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        part: Part
+        offset: int
+        size: int
+        def __init__(self, part: _Optional[_Union[Part, str]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    chunks: _containers.RepeatedCompositeFieldContainer[WrittenChunks.Chunk]
+    last: bool
+    def __init__(self, chunks: _Optional[_Iterable[_Union[WrittenChunks.Chunk, _Mapping]]] = ..., last: bool = ...) -> None: ...
+
+class UploadLocallyResponse(_message.Message):
+    __slots__ = ["declined", "parts", "new_memory_bytes", "weight"]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    NEW_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    declined: bool
+    parts: _containers.RepeatedCompositeFieldContainer[RegionSpan]
+    new_memory_bytes: int
+    weight: WeightInfo
+    def __init__(self, declined: bool = ..., parts: _Optional[_Iterable[_Union[RegionSpan, _Mapping]]] = ..., new_memory_bytes: _Optional[int] = ..., weight: _Optional[_Union[WeightInfo, _Mapping]] = ...) -> None: ...
+
 class WeightInfo(_message.Message):
-    __slots__ = ["name", "version", "format", "element", "l", "n", "k", "activation", "batch_invariant", "has_bias", "global_scale", "segment_rows", "device_bytes"]
+    __slots__ = ["name", "version", "format", "element", "l", "n", "k", "activation", "batch_invariant", "has_bias", "global_scale", "segment_rows", "device_bytes", "scale_groups"]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +354,7 @@ class WeightInfo(_message.Message):
     GLOBAL_SCALE_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCALE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     format: Format
@@ -308,7 +368,8 @@ class WeightInfo(_message.Message):
     global_scale: GlobalScale
     segment_rows: _containers.RepeatedScalarFieldContainer[int]
     device_bytes: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., l: _Optional[int] = ..., n: _Optional[int] = ..., k: _Optional[int] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., batch_invariant: bool = ..., has_bias: bool = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ..., device_bytes: _Optional[int] = ...) -> None: ...
+    scale_groups: ScaleGroups
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., l: _Optional[int] = ..., n: _Optional[int] = ..., k: _Optional[int] = ..., activation: _Optional[_Union[Activation, _Mapping]] = ..., batch_invariant: bool = ..., has_bias: bool = ..., global_scale: _Optional[_Union[GlobalScale, _Mapping]] = ..., segment_rows: _Optional[_Iterable[int]] = ..., device_bytes: _Optional[int] = ..., scale_groups: _Optional[_Union[ScaleGroups, _Mapping]] = ...) -> None: ...
 
 class GetWeightsRequest(_message.Message):
     __slots__ = ["name"]
@@ -617,18 +678,20 @@ class GemmStreamResponse(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[CallError, _Mapping]] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., ffn: _Optional[_Union[FfnResponse, _Mapping]] = ...) -> None: ...
 
 class WeightShape(_message.Message):
-    __slots__ = ["format", "element", "l", "n", "k"]
+    __slots__ = ["format", "element", "l", "n", "k", "scale_groups"]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ELEMENT_FIELD_NUMBER: _ClassVar[int]
     L_FIELD_NUMBER: _ClassVar[int]
     N_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
+    SCALE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     format: Format
     element: Element
     l: int
     n: int
     k: int
-    def __init__(self, format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., l: _Optional[int] = ..., n: _Optional[int] = ..., k: _Optional[int] = ...) -> None: ...
+    scale_groups: ScaleGroups
+    def __init__(self, format: _Optional[_Union[Format, str]] = ..., element: _Optional[_Union[Element, str]] = ..., l: _Optional[int] = ..., n: _Optional[int] = ..., k: _Optional[int] = ..., scale_groups: _Optional[_Union[ScaleGroups, _Mapping]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ["weight", "shape", "m", "activation", "accumulation"]

@@ -19,6 +19,11 @@ class BlockGemmStub(object):
                 request_serializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadWeightsRequest.SerializeToString,
                 response_deserializer=blockgemm_dot_v1_dot_blockgemm__pb2.WeightInfo.FromString,
                 )
+        self.UploadLocally = channel.stream_stream(
+                '/blockgemm.v1.BlockGemm/UploadLocally',
+                request_serializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyRequest.SerializeToString,
+                response_deserializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyResponse.FromString,
+                )
         self.GetWeights = channel.unary_unary(
                 '/blockgemm.v1.BlockGemm/GetWeights',
                 request_serializer=blockgemm_dot_v1_dot_blockgemm__pb2.GetWeightsRequest.SerializeToString,
@@ -112,6 +117,15 @@ class BlockGemmServicer(object):
     def UploadWeights(self, request_iterator, context):
         """One header, then chunks. The weight appears when the stream ends well, and atomically replaces
         any other of its name; for that moment the device needs room for both.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadLocally(self, request_iterator, context):
+        """The same for a caller on the server's host, whose bytes go through shared memory. Send `open`,
+        and then for each weight `header` and `written`. Each request gets one reply, and a failed one
+        ends the stream. The memory is reused until then.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -245,6 +259,11 @@ def add_BlockGemmServicer_to_server(servicer, server):
                     request_deserializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadWeightsRequest.FromString,
                     response_serializer=blockgemm_dot_v1_dot_blockgemm__pb2.WeightInfo.SerializeToString,
             ),
+            'UploadLocally': grpc.stream_stream_rpc_method_handler(
+                    servicer.UploadLocally,
+                    request_deserializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyRequest.FromString,
+                    response_serializer=blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyResponse.SerializeToString,
+            ),
             'GetWeights': grpc.unary_unary_rpc_method_handler(
                     servicer.GetWeights,
                     request_deserializer=blockgemm_dot_v1_dot_blockgemm__pb2.GetWeightsRequest.FromString,
@@ -354,6 +373,23 @@ class BlockGemm(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/blockgemm.v1.BlockGemm/UploadWeights',
             blockgemm_dot_v1_dot_blockgemm__pb2.UploadWeightsRequest.SerializeToString,
             blockgemm_dot_v1_dot_blockgemm__pb2.WeightInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UploadLocally(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/blockgemm.v1.BlockGemm/UploadLocally',
+            blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyRequest.SerializeToString,
+            blockgemm_dot_v1_dot_blockgemm__pb2.UploadLocallyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
