@@ -2,6 +2,7 @@
 
 import queue
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,28 @@ def label(shape: Shape) -> str:
 
 def name_of(shape: Shape) -> str:
     return "{1}x{2}".format(*shape)
+
+
+def thread_wake(pause_us: int) -> Timing:
+    """From a queue's `put` until its reader runs, which each batch of a Python stream waits for."""
+    sent: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+    waits: queue.SimpleQueue[float] = queue.SimpleQueue()
+
+    def read() -> None:
+        while (start := sent.get()) is not None:
+            waits.put(time.perf_counter() - start)
+
+    threading.Thread(target=read).start()
+    times = []
+    for _ in range(500):
+        due = time.perf_counter() + pause_us / 1e6
+        while time.perf_counter() < due:
+            pass
+        sent.put(time.perf_counter())
+        times.append(waits.get())
+    sent.put(None)
+    p50, p99 = np.percentile(times, [50, 99]) * 1e6
+    return Timing(p50, p99, len(times) / sum(times))
 
 
 def upload(address: str, shapes: list[Shape], ca_file: Path | None = None) -> None:

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
-from round_trips import SHAPES, Shape, Target, Timing, heading, label, row, upload
+from round_trips import SHAPES, Shape, Target, Timing, heading, label, row, thread_wake, upload
 
 import blockgemm
 from blockgemm.testing import LocalServer
@@ -94,6 +94,7 @@ class Bench:
             timings = [measure(way, shape, pause_us=pause) for shape, pause in cases]
             over_grpc = "shared memory" not in title
             row(title, *map(cell, timings, floors if over_grpc else [None] * len(cases)))
+        row("Waking a Python thread", *(cell(thread_wake(pause)) for _, pause in cases))
 
     def tls(self) -> None:
         with tempfile.TemporaryDirectory() as folder:

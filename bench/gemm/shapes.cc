@@ -19,6 +19,9 @@ absl::StatusOr<Shape> ParseShape(Record& record) {
   Shape shape{.activation = record["activation"]};
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.weight.format, Parse<Format>("format", record["format"]));
   shape.weight.element = InfoOf(shape.weight.format).element;
+  if (const std::string& groups = record["scale_groups"]; !groups.empty()) {
+    BLOCKGEMM_ASSIGN_OR_RETURN(shape.weight.scale_groups, ParseScaleGroups("scale_groups", groups));
+  }
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.weight.n, Count(record, "n", kMaxN));
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.weight.k, Count(record, "k", kMaxK));
   BLOCKGEMM_ASSIGN_OR_RETURN(shape.weight.l, Count(record, "l", kMaxMatrices));

@@ -18,7 +18,8 @@ struct Shape {
   bool uneven = false;
 };
 
-// Needs the columns format, m, n, k and l, knows activation and uneven, and ignores the rest.
+// Needs the columns format, m, n, k and l, knows activation, uneven and scale_groups, and ignores
+// the rest.
 // Shapes that share a weight come out next to each other, and otherwise in the file's order.
 absl::StatusOr<std::vector<Shape>> ReadShapes(std::istream& csv);
 

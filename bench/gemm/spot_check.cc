@@ -15,8 +15,8 @@ namespace {
 constexpr int64_t kSampledRows = 32;
 constexpr int64_t kSamples = 512;
 // The element bounds are worst cases that unrelated numbers can meet, so the sample as a whole must
-// also be within the wider class's Frobenius bound plus bf16's rounding.
-constexpr double kMaxRelativeError = 1e-3 + 0x1p-8;
+// also be within its class's Frobenius bound plus bf16's rounding.
+constexpr double kOutputRounding = 0x1p-8;
 
 // One index from each of `count` equal stretches of [0, size), and so rising. Has both ends.
 std::vector<int64_t> Spread(int64_t size, int64_t count, std::mt19937& generator) {
@@ -91,7 +91,9 @@ Verdict SpotCheck::Judge(absl::Span<const uint16_t> y, AccuracyClass accuracy) c
   }
   const double error = std::sqrt(error_squares / value_squares);
   if (!AllFinite(y)) return {"not finite", error};
-  return {within_bounds && error <= kMaxRelativeError ? "ok" : "wrong", error};
+  return {within_bounds && error <= reference::FrobeniusLimit(accuracy) + kOutputRounding ? "ok"
+                                                                                          : "wrong",
+          error};
 }
 
 }  // namespace blockgemm::bench

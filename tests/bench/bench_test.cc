@@ -35,7 +35,7 @@ TEST(ShapesTest, NamesTheLineAndColumnOfAMistake) {
            std::pair("format,m,n,k\n", "line 1: no column \"l\""),
            {"format,m,n,k,l\n", "no shapes"},
            {"format,m,n,k,l\nmxfp4,1,8,8,1\nmxfp4,0,8,8,1\n", "line 3: m is \"0\""},
-           {"format,m,n,k,l\nint4,1,8,8,1\n", "line 2: format"},
+           {"format,m,n,k,l\nint3,1,8,8,1\n", "line 2: format"},
            {"format,m,n,k,l,uneven\nmxfp4,1,8,8,1,often\n", "line 2: uneven is \"often\""},
        }) {
     EXPECT_THAT(Read(text).status().ToString(), HasSubstr(message));
