@@ -53,7 +53,8 @@ absl::StatusOr<Rig> Rig::Open(const gpu::Device& device, const Layer& layer, int
   Rig rig{.layer = layer, .replays = replays, .device = device};
   BLOCKGEMM_ASSIGN_OR_RETURN(rig.stream, gpu::CreateStream());
   const auto load = [&](const WeightSpec& spec) {
-    return gpu::PackedWeight::Load(rig.device, MadeUpSource(spec), ThreadsOrCores(0), rig.stream.get());
+    return gpu::PackedWeight::Load(rig.device, MadeUpSource(spec), ThreadsOrCores(0),
+                                   rig.stream.get());
   };
   Copy& first = rig.copies.emplace_back();
   BLOCKGEMM_ASSIGN_OR_RETURN(first.gate_up, load(layer.gate_up));

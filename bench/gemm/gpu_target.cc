@@ -48,8 +48,8 @@ class GpuTarget final : public Target {
       return absl::InvalidArgumentError(absl::StrCat(
           "a weight of ", bytes, " bytes cannot be kept cold with ", kMaxCopies, " copies"));
     }
-    BLOCKGEMM_ASSIGN_OR_RETURN(auto first,
-                               gpu::PackedWeight::Load(device_, source, ThreadsOrCores(0), stream_.get()));
+    BLOCKGEMM_ASSIGN_OR_RETURN(
+        auto first, gpu::PackedWeight::Load(device_, source, ThreadsOrCores(0), stream_.get()));
     copies_.push_back(std::move(first));
     while (std::ssize(copies_) < ColdCopies(bytes)) {
       BLOCKGEMM_ASSIGN_OR_RETURN(auto copy, copies_.front()->Clone(stream_.get()));

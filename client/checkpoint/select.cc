@@ -201,7 +201,8 @@ class Selector {
     }
     if (ending->common)
       return ScalesWeights(ending->role) && tensor.rank() >= 2 && tensor.type == Scalar::kBytes;
-    return ScalesWeights(ending->role) || (ending->role == Role::kZeroPoint && tensor.type == Scalar::kI32);
+    return ScalesWeights(ending->role) ||
+           (ending->role == Role::kZeroPoint && tensor.type == Scalar::kI32);
   }
 
   absl::Status Skip(const Source& source) {

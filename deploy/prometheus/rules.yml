@@ -51,8 +51,8 @@ groups:
       # A code's series starts with its first failure, which increase() alone would miss.
       - alert: BlockgemmUploadsFailing
         expr: |
-          increase(blockgemm_rpcs_total{method="UploadWeights", code=~"RESOURCE_EXHAUSTED|INTERNAL"}[15m]) > 0
-            or (blockgemm_rpcs_total{method="UploadWeights", code=~"RESOURCE_EXHAUSTED|INTERNAL"}
+          increase(blockgemm_rpcs_total{method=~"Upload.*", code=~"RESOURCE_EXHAUSTED|INTERNAL"}[15m]) > 0
+            or (blockgemm_rpcs_total{method=~"Upload.*", code=~"RESOURCE_EXHAUSTED|INTERNAL"}
               unless blockgemm_rpcs_total offset 15m)
         labels: { severity: warning }
         annotations:

@@ -30,17 +30,8 @@ absl::Status NoSlab(const char* action, int64_t bytes) {
 class HostSlab final : public Slab {
  public:
   HostSlab(void* data, int64_t bytes, FileDescriptor memory)
-      : Slab(static_cast<uint8_t*>(data), bytes), memory_(std::move(memory)) {}
+      : Slab(static_cast<uint8_t*>(data), bytes, std::move(memory)) {}
   ~HostSlab() override { munmap(data(), bytes()); }
-
-  absl::StatusOr<FileDescriptor> Export() const override {
-    FileDescriptor copy(fcntl(memory_.get(), F_DUPFD_CLOEXEC, 0));
-    if (!copy.valid()) return NoSlab("export", bytes());
-    return copy;
-  }
-
- private:
-  FileDescriptor memory_;
 };
 
 // Mapped from the start, which spares it a descriptor.

@@ -36,11 +36,13 @@ class PackedWeight final : public Weight {
   // has a stream of its own unless `stream` is given: once a process has run kernels on two, every
   // launch in its graphs takes a little longer.
   static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
-                                                            const WeightSource& source,
-                                                            int threads, void* stream = nullptr);
+                                                            const WeightSource& source, int threads,
+                                                            void* stream = nullptr);
   // The same into `memory`, which has Bytes, aligned to 256.
   static absl::StatusOr<std::unique_ptr<PackedWeight>> Load(const Device& device,
-                                                            const WeightSource& source, int threads, std::shared_ptr<void> memory, void* stream = nullptr);
+                                                            const WeightSource& source, int threads,
+                                                            std::shared_ptr<void> memory,
+                                                            void* stream = nullptr);
   // Copies on `stream`, and waits for it.
   absl::StatusOr<std::unique_ptr<PackedWeight>> Clone(void* stream) const;
 

@@ -1,11 +1,20 @@
 #include "kernels/sharing/slab.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <cerrno>
 
 #include "base/status.h"
 #include "kernels/formats/types.h"
 
 namespace blockgemm {
+
+absl::StatusOr<FileDescriptor> Slab::Export() const {
+  FileDescriptor copy(fcntl(exported_.get(), F_DUPFD_CLOEXEC, 0));
+  if (copy.valid()) return copy;
+  return absl::ResourceExhaustedError(absl::ErrnoToStatus(errno, "cannot export a slab").message());
+}
 
 std::shared_ptr<const Extent> SlabPool::SharedSlab::Take(int64_t bytes, std::optional<int64_t> at) {
   std::shared_ptr<const Slab> held = slab.lock();

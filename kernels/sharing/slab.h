@@ -27,14 +27,16 @@ class Slab {
   int64_t bytes() const { return bytes_; }
 
   // A descriptor for SharingDevice::ImportSlab.
-  virtual absl::StatusOr<FileDescriptor> Export() const = 0;
+  absl::StatusOr<FileDescriptor> Export() const;
 
  protected:
-  Slab(uint8_t* data, int64_t bytes) : data_(data), bytes_(bytes) {}
+  Slab(uint8_t* data, int64_t bytes, FileDescriptor exported)
+      : data_(data), bytes_(bytes), exported_(std::move(exported)) {}
 
  private:
   uint8_t* data_;
   int64_t bytes_;
+  FileDescriptor exported_;
 };
 
 // Another process's slab, to be read. It is mapped in a step of its own, so that a new version of a
@@ -55,7 +57,7 @@ struct Extent {
   int64_t offset = 0;
 };
 
-// A GPU allocates in steps of 2 MiB, and a host slab holds a descriptor. So small weights share
+// A GPU allocates in steps of 2 MiB, and a slab holds a descriptor. So small weights share
 // slabs, and a slab is freed with its last weight. Thread-safe.
 class SlabPool {
  public:

@@ -172,6 +172,7 @@ absl::StatusOr<WeightHandle> Registry::Pack(const WeightSource& source, Ledger::
       stored->weight, backend_.Load(StoppableSource(versioned, check, predecessor), threads_));
   turn.Release();
   stored->reservation = std::move(reservation);
+  stored->keeps_place = predecessor != nullptr;
   stored->version = versioned.Version();
   stored->meter = std::make_unique<UsageMeter>(source.spec().shape.l);
   return reaper_.Adopt(std::move(stored));
@@ -206,7 +207,7 @@ absl::StatusOr<WeightInfo> Registry::PackAndPublish(Pending& pending,
   const auto pack = [&] {
     const WeightHandle served = Find(name).value_or(nullptr);
     return Pack(entry ? *entry : *source, pending.reservation, turn,
-                served ? served->weight.get() : nullptr);
+                served && served->keeps_place ? served->weight.get() : nullptr);
   };
   absl::StatusOr<WeightHandle> packed = pack();
   // A device that others use too is full before the ledger is.

@@ -18,6 +18,8 @@ struct StoredWeight {
   std::string version;
   std::unique_ptr<UsageMeter> meter;
   mutable std::atomic<int> leases = 0;
+  // A caller has mapped this version or an earlier one, and may want the next at the same address.
+  mutable std::atomic<bool> keeps_place = false;
 };
 
 // Keeps a weight on the device, even after its name is deleted or reused. Cheap to let go of.
@@ -26,7 +28,10 @@ using WeightHandle = std::shared_ptr<const StoredWeight>;
 // A mapped caller's handle. Unlike a call's it lasts, so dropping the others would free nothing.
 class Lease {
  public:
-  explicit Lease(WeightHandle handle) : handle_(std::move(handle)) { ++handle_->leases; }
+  explicit Lease(WeightHandle handle) : handle_(std::move(handle)) {
+    ++handle_->leases;
+    handle_->keeps_place = true;
+  }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease() { --handle_->leases; }

@@ -40,13 +40,17 @@ absl::StatusOr<Upload> Upload::Begin(const UploadRequest& request,
   Upload upload;
   BLOCKGEMM_RETURN_IF_ERROR(upload.Describe(request));
   BLOCKGEMM_ASSIGN_OR_RETURN(const auto sizes, upload.PartSizes());
-  BLOCKGEMM_RETURN_IF_ERROR(memory->Fit(sizes[0] + sizes[1] + sizes[2], host_bytes));
-  MutableBytes rest = memory->bytes();
+  // A local caller writes whole elements to each part.
+  std::array<int64_t, 3> starts = {};
+  for (size_t i = 1; i < starts.size(); ++i) {
+    const int64_t end = starts[i - 1] + sizes[i - 1];
+    starts[i] = sizes[i] == 0 ? end : CeilDiv<int64_t>(end, sizeof(float)) * sizeof(float);
+  }
+  BLOCKGEMM_RETURN_IF_ERROR(memory->Fit(starts.back() + sizes.back(), host_bytes));
   upload.memory_ = std::move(memory);
   const std::array<Bytes, 3> inline_parts = PartsOf(request);
   for (size_t i = 0; i < sizes.size(); ++i) {
-    upload.parts_[i] = rest.first(sizes[i]);
-    rest.remove_prefix(sizes[i]);
+    upload.parts_[i] = upload.memory_->bytes().subspan(starts[i], sizes[i]);
     BLOCKGEMM_ASSIGN_OR_RETURN(
         uint8_t * start, upload.Claim(static_cast<UploadPart>(i), 0, std::ssize(inline_parts[i])));
     std::copy(inline_parts[i].begin(), inline_parts[i].end(), start);

@@ -35,6 +35,8 @@ absl::Status UploadMemory::Fit(int64_t bytes, Ledger& host_bytes) {
 }
 
 void UploadMemory::Release() {
+  // The caller's descriptor would keep the pages, which count against this process.
+  if (kind_ == Kind::kShared) madvise(bytes().data(), bytes().size(), MADV_REMOVE);
   file_ = FileDescriptor();
   mapping_ = {};
   reservation_.reset();

@@ -150,7 +150,12 @@ def test_mapped_weights_keep_their_addresses_and_so_their_graphs(
     commit(client, 1)
     network = attach(client, device, placement="mapped")
     x = torch.ones(WIDTH, device=device)
-    y, replay = network(x), lambda: y.copy_(network(x))
+    y, bias = network(x), network.layers[0].bias
+
+    def replay():
+        y.copy_(network(x))
+        bias.copy_(network.layers[0].bias)
+
     if device != "cpu":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             replay()
@@ -163,11 +168,41 @@ def test_mapped_weights_keep_their_addresses_and_so_their_graphs(
         remote.refresh(network)
         replay()
         assert set(y.tolist()) == versions(network) == {serial}
+        assert set(bias.tolist()) == {serial - 2**serial}
         with pytest.raises(blockgemm.Error, match="a newer one"):
             old.gemm(x)
     del old
     gc.collect()
     eventually(lambda: server.metric("blockgemm_weight_bytes") == client.models()[0].device_bytes)
+
+
+def test_an_interrupt_does_not_stop_a_refresh_halfway(client, device, monkeypatch):
+    commit(client, 1)
+    network, take_over = attach(client, device, placement="mapped"), blockgemm._mapped.take_over
+    commit(client, 2)
+
+    def interrupted(weight):
+        monkeypatch.undo()
+        take_over(weight)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(blockgemm._mapped, "take_over", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        remote.refresh(network)
+    assert versions(network) == {2}
+
+
+def test_large_tensors_go_from_their_device_to_the_same_version(client, device):
+    weight, bias = torch.randn(2049, 2049).bfloat16(), torch.randn(2049)
+    infos = [
+        client.upload("w", weight.to(each).T, bias=bias.to(each), format="int4")
+        for each in ("cpu", device)
+    ]
+    assert (
+        infos[0]
+        == infos[1]
+        == client.upload("w", weight.T.float().numpy(), bias=bias, format="int4")
+    )
 
 
 @pytest.mark.filterwarnings("ignore:refresh could not")

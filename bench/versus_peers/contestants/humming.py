@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul
 from contestants import Call
 
 _FEW_ROWS = 400
+_TENSORS = ("weight", "weight_scale", "weight_scale_2")
 _FP8 = {"b_dtype": "float8e4m3", "bs_dtype": "float32"}
 _FP4 = {"b_dtype": "float4e2m1"}
 _WEIGHTS: dict[str, dict[str, Any]] = {
@@ -50,7 +51,7 @@ class _Packed:
         scales = [weight.scales] if weight.scales is not None else []
         if weight.global_scale is not None:
             scales.append(torch.tensor([weight.global_scale], device="cuda"))
-        tensors |= zip(("weight_scale", "weight_scale_2"), scales, strict=False)
+        tensors |= zip(_TENSORS[1:], scales, strict=False)
         inputs = (
             {"a_dtype": "float8e4m3", **_FP8_INPUTS[weight.format]}
             if rounds_x
@@ -68,7 +69,7 @@ class _Packed:
             torch_dtype=torch.bfloat16,
             device=weight.codes.device,
         )
-        self._tensors = {key: packed[key] for key in tensors if packed.get(key) is not None}
+        self._tensors = {key: packed[key] for key in _TENSORS if packed.get(key) is not None}
         self._kind, self._n = kind, weight.n
         self._locks = torch.zeros(ops.get_stream_k_locks_numel(), dtype=torch.int32, device="cuda")
         is_static = weight.format == "fp8_tensor"

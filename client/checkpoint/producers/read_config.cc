@@ -149,8 +149,8 @@ absl::Status ReadHeader(const Checkpoint& checkpoint, const PatternSet& harmless
   }
   // Trainers record their own settings in the headers of dense files.
   const bool has_codes = std::ranges::any_of(checkpoint.tensors, [](const auto& named) {
-    return !IsDense(named.second.type) && SizeOf(named.second.type) == 1 &&
-           named.second.rank() >= 2;
+    const TensorView& tensor = named.second;
+    return (SizeOf(tensor.type) == 1 || tensor.type == Scalar::kI32) && tensor.rank() >= 2;
   });
   return has_codes ? InFile("in the file's header", Check(header, harmless)) : absl::OkStatus();
 }

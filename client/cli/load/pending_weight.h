@@ -32,8 +32,7 @@ class PendingWeight {
           return digest.status();
         })) {}
 
-  // A digest of all that would be sent. The first call reads the weight, which leaves it in the
-  // page cache for an upload that follows at once.
+  // A digest of all that would be sent. The first call reads the weight.
   absl::StatusOr<std::string> Fingerprint() const { return std::shared_future(fingerprint_).get(); }
 
   std::string name;

@@ -1,6 +1,7 @@
 #include "client/cli/load/transfer.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -111,9 +112,9 @@ absl::Status Transfer::SendSingly() {
 absl::Status Transfer::SendOne(size_t i, const std::string& update) {
   const PendingWeight& weight = weights_[i];
   const auto served = served_.find(weight.name);
-  if (served != served_.end() || !update.empty()) {
+  if (served != served_.end()) {
     BLOCKGEMM_ASSIGN_OR_RETURN(const std::string fingerprint, weight.Fingerprint());
-    if (served != served_.end() && served->second.fingerprint == fingerprint) {
+    if (served->second.fingerprint == fingerprint) {
       options_.on_progress(weight.bytes, weight.name);
       const absl::MutexLock lock(&mutex_);
       versions_[i] = served->second.version;
@@ -121,6 +122,9 @@ absl::Status Transfer::SendOne(size_t i, const std::string& update) {
       return absl::OkStatus();
     }
   }
+  // A model lists the fingerprint, which takes longer than the upload and reads the same pages.
+  std::future<void> hashing;
+  if (!update.empty()) hashing = std::async([&weight] { weight.Fingerprint().IgnoreError(); });
   const auto begin = [&](UploadRequest request) {
     request.name = weight.name;
     request.update = update;

@@ -41,7 +41,8 @@ class LoaderPool {
 class SlabLoader final : public SlabQuantizer {
  public:
   // With a null `stream` it takes one from the pool.
-  SlabLoader(int ordinal, LoaderPool& pool, cudaStream_t stream) : ordinal_(ordinal), pool_(pool), stream_(stream) {}
+  SlabLoader(int ordinal, LoaderPool& pool, cudaStream_t stream)
+      : ordinal_(ordinal), pool_(pool), stream_(stream) {}
   ~SlabLoader() override;
 
   absl::Status Quantize(const WeightSpec& spec, DType type, const uint8_t* values, WeightSlab& slab,

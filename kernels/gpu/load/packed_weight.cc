@@ -36,7 +36,8 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
 absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& device,
                                                                  const WeightSource& source,
                                                                  int threads,
-                                                                 std::shared_ptr<void> memory, void* stream) {
+                                                                 std::shared_ptr<void> memory,
+                                                                 void* stream) {
   const WeightSpec& spec = source.spec();
   auto* const base = static_cast<uint8_t*>(memory.get());
   const PackedOffsets offsets(spec);
@@ -44,7 +45,10 @@ absl::StatusOr<std::unique_ptr<PackedWeight>> PackedWeight::Load(const Device& d
   const std::shared_ptr<LoaderPool> pool = LoaderPool::Of(device.ordinal);
   std::deque<SlabLoader> loaders;
   std::vector<WeightSlab> slabs(std::max(threads, 1));
-  for (WeightSlab& slab : slabs) { slab.quantizer = &loaders.emplace_back(device.ordinal, *pool, static_cast<cudaStream_t>(stream)); }
+  for (WeightSlab& slab : slabs) {
+    slab.quantizer =
+        &loaders.emplace_back(device.ordinal, *pool, static_cast<cudaStream_t>(stream));
+  }
 
   BLOCKGEMM_RETURN_IF_ERROR(
       ForEachSlab(source, absl::MakeSpan(slabs), [&](const WeightSlab& slab, int thread) {

@@ -141,7 +141,8 @@ __global__ void __launch_bounds__(kQuantizeThreads)
   const int second = threadIdx.x + kQuantizeThreads;
   const int chunks = slab.k_tiles * kRowChunks;
   Range row = first.range();
-  for (int i = second; i < chunks; i += kQuantizeThreads) row = row.With(DenseChunk(params, i).range());
+  for (int i = second; i < chunks; i += kQuantizeThreads)
+    row = row.With(DenseChunk(params, i).range());
   row = AcrossBlock(row);
   first.Quantize(row);
   for (int i = second; i < chunks; i += kQuantizeThreads) DenseChunk(params, i).Quantize(row);

@@ -67,12 +67,12 @@ class Allocation final : public ImportedSlab {
   Address address_{};
 };
 
+// Exporting takes a millisecond, so it is done once, and not while a caller waits for its weights.
 class GpuSlab final : public Slab {
  public:
-  GpuSlab(std::unique_ptr<Allocation> allocation, uint8_t* data, int64_t bytes)
-      : Slab(data, bytes), allocation_(std::move(allocation)) {}
-
-  absl::StatusOr<FileDescriptor> Export() const override { return allocation_->Export(); }
+  GpuSlab(std::unique_ptr<Allocation> allocation, uint8_t* data, int64_t bytes,
+          FileDescriptor exported)
+      : Slab(data, bytes, std::move(exported)), allocation_(std::move(allocation)) {}
 
  private:
   const std::unique_ptr<Allocation> allocation_;
@@ -93,7 +93,8 @@ absl::StatusOr<std::unique_ptr<Slab>> CreateSlab(const VirtualMemory& api, int o
       api.Check(api.create(&handle, bytes, &properties, 0), "allocate a weight"));
   auto allocation = std::make_unique<Allocation>(api, ordinal, handle, bytes, /*writable=*/true);
   BLOCKGEMM_ASSIGN_OR_RETURN(uint8_t* const data, allocation->Map());
-  return std::make_unique<GpuSlab>(std::move(allocation), data, bytes);
+  BLOCKGEMM_ASSIGN_OR_RETURN(FileDescriptor exported, allocation->Export());
+  return std::make_unique<GpuSlab>(std::move(allocation), data, bytes, std::move(exported));
 }
 
 absl::StatusOr<std::unique_ptr<ImportedSlab>> ImportSlab(const VirtualMemory& api, int ordinal,

@@ -15,7 +15,7 @@ from blockgemm._errors import Error, invalid
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
 from blockgemm._shards import shards_in
-from blockgemm._torch_ops import Route, make_handle
+from blockgemm._torch_ops import Route, make_handle, redirect
 from blockgemm._torch_remote import RemoteRoute, Settings
 from blockgemm.v1 import blockgemm_pb2 as pb
 
@@ -64,16 +64,24 @@ class Attached:
         info: WeightInfo,
         device: torch.device,
         settings: Settings,
-        predecessor: Route | None = None,
+        predecessor: "Attached | None" = None,
     ) -> None:
         self.client, self.info, self.device = client, info, device
         self._settings = settings
         self._is_shared = False
         self.reason: str | None = None
-        mapped = None if settings.placement == "remote" else self._try_to_map(predecessor)
+        mapped = (
+            None
+            if settings.placement == "remote"
+            else self._try_to_map(predecessor._route if predecessor else None)
+        )
         self.placement = "remote" if mapped is None else "mapped"
         self._route: Route = mapped or RemoteRoute(client, info, settings)
-        self.handle = make_handle(self._route, info.n, device)
+        self.handle: Tensor
+        if predecessor and mapped and cast("MappedRoute", mapped).awaits_takeover:
+            self.handle = predecessor.handle
+        else:
+            self.handle = make_handle(self._route, info.n, device)
 
     def __deepcopy__(self, _: object) -> "Attached":
         self._is_shared = True
@@ -88,17 +96,17 @@ class Attached:
 
     def at(self, info: WeightInfo) -> "Attached":
         """Another version of the weight, with the same settings. It works after `take_over`."""
-        predecessor = (
-            None if self._is_shared else self._route
-        )  # A copy of the model still needs it.
+        predecessor = None if self._is_shared else self  # A copy of the model still needs it.
         return Attached(self.client, info, self.device, self._settings, predecessor)
 
-    def take_over(self) -> bool:
-        """Takes the addresses of the version that `at` was called on, which ends that one.
+    def take_over(self, old: "Attached") -> None:
+        """If it can, takes the addresses and the handle of the version that `at` was called on.
 
-        Returns whether it could, so that CUDA graphs of that version now compute with this one.
+        That one is then of no more use, and its CUDA graphs compute with this one.
         """
-        return self.placement == "mapped" and cast("MappedRoute", self._route).take_over()
+        if self.handle is old.handle:
+            cast("MappedRoute", self._route).take_over()
+            redirect(self.handle, self._route)
 
     def gemm(self, x: Tensor, **options: Any) -> Tensor:
         """`torch.ops.blockgemm.gemm`. A plain eager call skips the dispatcher, which is slow."""

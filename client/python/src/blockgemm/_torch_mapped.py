@@ -64,10 +64,12 @@ class MappedRoute:
         if device.type != "cpu":
             weakref.finalize(self, _release, weight).atexit = False
 
-    def take_over(self) -> bool:
-        if awaits := bool(_mapped.awaits_takeover(self.weight)):
-            _mapped.take_over(self.weight)
-        return awaits
+    @property
+    def awaits_takeover(self) -> bool:
+        return bool(_mapped.awaits_takeover(self.weight))
+
+    def take_over(self) -> None:
+        _mapped.take_over(self.weight)
 
     def gemm(
         self,

@@ -51,6 +51,10 @@ def make_handle(route: Route, n: int, device: torch.device) -> Tensor:
     return handle
 
 
+def redirect(handle: Tensor, route: Route) -> None:
+    _routes[handle.data_ptr()] = route
+
+
 def _route(handle: Tensor, field: str) -> Route:
     route = _routes.get(handle.data_ptr())
     if route is None:

@@ -145,7 +145,7 @@ class RemoteModule(torch.nn.Module):
     def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
         """Takes the new versions of any of its weights."""
         if self._attached in renewed:
-            self._hold(renewed[self._attached])
+            self._attached = renewed[self._attached]
 
     def _move(self, device: torch.device) -> None:
         self._hold(self._attached.to(device))

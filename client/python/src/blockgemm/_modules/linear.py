@@ -1,7 +1,7 @@
 """Stand-ins for a linear layer."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -123,6 +123,12 @@ class RemoteLinear(RemoteModule, torch.nn.Linear):
     def _hold(self, attached: Attached) -> None:
         super()._hold(attached)
         self._bias = None
+
+    def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
+        bias, changes = self._bias, self._attached in renewed
+        super()._renew(renewed)
+        if changes and bias is not None:  # A CUDA graph may read it.
+            bias.copy_(self._fetch_bias())
 
     def _fetch_bias(self) -> Tensor:
         zeros = torch.zeros(self.in_features, dtype=torch.float32, device=self._attached.device)

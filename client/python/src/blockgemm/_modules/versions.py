@@ -136,12 +136,20 @@ def refresh(model: torch.nn.Module) -> list[str]:
                 renewed[old] = old.at(new)
         client._settle()  # Calls that are queued in a stream need the old versions.
 
-    moved = [new for new in renewed.values() if not new.take_over()]
-    for client, modules in by_client.items():
-        for module in modules:
-            module._renew(renewed)
-            module._held_models = holds[client]
-    if any(each.device.type != "cpu" for each in moved):
+    def switch() -> None:
+        for old, new in renewed.items():
+            new.take_over(old)
+        for client, modules in by_client.items():
+            for module in modules:
+                module._renew(renewed)
+                module._held_models = holds[client]
+
+    try:
+        switch()
+    except KeyboardInterrupt:  # The old versions are partly gone, so there is no way back.
+        switch()
+        raise
+    if any(new.handle is not old.handle and new.handle.is_cuda for old, new in renewed.items()):
         warnings.warn(_STALE_GRAPHS, RuntimeWarning, stacklevel=2)
     return sorted({each.info.name for each in renewed})
 

@@ -80,14 +80,16 @@ class Claim:
         with torch.device(self._device), skip_checkpoint_backend_selection():
             self._create_stock_weights(*arguments, **options)
         self._roles = [r for r in parameters if r not in before and parameters[r] is not None]
+        marked = ("scale", "scales") if Int4.of(_scheme(self.layer, self._method)) else "weight"
         for role in self._roles:
             parameter = parameters[role]
             if (
                 parameter.is_meta
             ):  # vLLM maps the files, so a tensor that is not copied is not read.
                 parameter.weight_loader = lambda *_, **__: True
-            elif role.endswith("weight") and parameter.itemsize > 1:
-                parameter.data[..., 0] = torch.nan  # Shows the rows that the checkpoint lacks.
+            elif role.endswith(marked) and parameter.is_floating_point() and parameter.itemsize > 1:
+                # Shows the rows that the checkpoint lacks. The server refuses such a scale.
+                parameter.data[..., 0 if marked == "weight" else slice(None)] = torch.nan
 
     def _round_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
         """The server pads for itself, but a rank's share of MXFP4 experts is whole blocks."""
