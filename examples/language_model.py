@@ -37,15 +37,21 @@ def perplexity(model: Any, tokens: torch.Tensor) -> float:
 def compare_formats(model: Any, tokens: torch.Tensor, client: blockgemm.Client) -> None:
     print(f"Unquantized: {perplexity(model, tokens):.2f} on {tokens.numel()} tokens")
     print(f"{'format':12} {'weight-only':>12} {'default Q':>12}")
-    for format in client.info().formats:
-        remote = blockgemm.torch.offload(copy.deepcopy(model), client, format, exclude=KEPT_DENSE)
+    choices: list[dict[str, Any]] = [{"format": format} for format in client.info().formats]
+    choices += [{"format": "int4", "group_size": size, "zero_points": True} for size in (128, 32)]
+    for options in choices:
+        format = options["format"]
+        remote = blockgemm.torch.offload(copy.deepcopy(model), client, exclude=KEPT_DENSE, **options)
         layers = [m for m in remote.modules() if isinstance(m, blockgemm.torch.RemoteLinear)]
         scores = []
         for activation in ["none", None, *(["mxfp8"] if format == "mxfp4" else [])]:
             for layer in layers:
                 layer.activation = activation
             scores.append(f"{perplexity(remote, tokens):12.2f}")
-        print(f"{format:12}", *scores[:2], *(f"{s} with Q = mxfp8" for s in scores[2:]), flush=True)
+        notes = [f"{score} with Q = mxfp8" for score in scores[2:]]
+        if "group_size" in options:
+            notes.append(f"with zero points, in groups of {options['group_size']}")
+        print(f"{format:12}", *scores[:2], *notes, flush=True)
 
 
 def main() -> None:

@@ -106,17 +106,18 @@ __global__ void __launch_bounds__(kFfnThreads, SortingBlocks(kForm, InputCase{kC
   for (int done = 0; done < count; done += kPrepareWarps >> team.warps_log2) {
     const int own = done + team.index();
     const int x_row = by_route ? (first + own) / params.routes_per_row : first + own;
-    WithPreparer<InputCase{kCaseIndex}>(prepare, x_row, own < count, [&](auto preparer) {
-      if (done == 0 && by_route) place_routes();  // While X is on its way.
-      const uint32_t largest = preparer.Largest(maxima);
-      if (own >= count) return;
-      const Route to = destination(own);
-      if (to.row < 0) return;
-      preparer.Write(
-          largest, preparer.Scaler(to.group.matrix),
-          WriterFor<kForm, InputCase{kCaseIndex}>(prepare, to.group, to.row, team.rank()),
-          prepare.operands.multipliers + to.row);
-    });
+    WithPreparer<InputCase{kCaseIndex}, kHeldChunks, /*kMayBeCodes=*/false>(
+        prepare, x_row, own < count, [&](auto preparer) {
+          if (done == 0 && by_route) place_routes();  // While X is on its way.
+          const uint32_t largest = preparer.Largest(maxima);
+          if (own >= count) return;
+          const Route to = destination(own);
+          if (to.row < 0) return;
+          preparer.Write(
+              largest, preparer.Scaler(to.group.matrix),
+              WriterFor<kForm, InputCase{kCaseIndex}>(prepare, to.group, to.row, team.rank()),
+              prepare.operands.multipliers + to.row);
+        });
     __syncthreads();  // `maxima` is used again.
   }
 }

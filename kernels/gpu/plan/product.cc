@@ -30,13 +30,17 @@ PrepareParams DescribeInput(const PackedWeight& weight, const GemmOptions& optio
   const int64_t k = weight.spec().shape.k;
   const GlobalScales& given = options.activation.input_scale;
   const Recipe& recipe = options.activation.recipe;
-  const bool vectors = !options.x_quantized && SizeOf(options.x_type) == 2 && k % kChunkK == 0 &&
-                       IsAligned(rows.x, 16);
+  const bool has_plain_codes = recipe.element == Element::kE4M3 &&
+                               recipe.format != Format::kMxfp8 &&
+                               IsAligned(rows.x_scales, sizeof(float));
+  const bool vectors = k % kChunkK == 0 && IsAligned(rows.x, 16) &&
+                       (options.x_quantized ? has_plain_codes : SizeOf(options.x_type) == 2);
   return {.x = static_cast<const uint8_t*>(rows.x),
           .m = static_cast<int>(rows.m),
           .k = static_cast<int>(k),
           .k_tiles = static_cast<int>(CeilDiv<int64_t>(k, kTileK)),
-          .input_case = InputCaseOf(recipe, k, vectors && options.x_type == DType::kBf16),
+          .input_case = InputCaseOf(
+              recipe, k, vectors && !options.x_quantized && options.x_type == DType::kBf16),
           .type = options.x_type,
           .quantized = options.x_quantized,
           .vectors = vectors,

@@ -86,21 +86,38 @@ class Finisher {
         has_second_(columns.first + 1 < params.n),
         first_(int64_t{tile.first_row + MmaLane() % 4 * 2} * params.n + columns.first) {}
 
+  // The octet's quad of C. Y may be C, so a load cannot move above an earlier store, and whoever
+  // has several octets to finish does well to load all of theirs first.
+  BLOCKGEMM_DEVICE float4 LoadC(int octet) const {
+    if (kCase != OutputCase::kGeneral || params_.c == nullptr) return {};
+    const auto load = [&](int token, int column) {
+      const bool exists = token < tokens_ && (column == 0 || has_second_);
+      return exists ? LoadFloat(params_.c_type, params_.c, IndexOf(token) + column) : 0.0F;
+    };
+    return {load(octet * 8, 0), load(octet * 8 + 1, 0), load(octet * 8, 1), load(octet * 8 + 1, 1)};
+  }
+
+  BLOCKGEMM_DEVICE void Octet(int octet, const float2& row_multipliers, const float4& sums,
+                              const float4& c) const {
+    Token(octet * 8, row_multipliers.x, {sums.x, sums.z}, {c.x, c.z});
+    Token(octet * 8 + 1, row_multipliers.y, {sums.y, sums.w}, {c.y, c.w});
+  }
+
   BLOCKGEMM_DEVICE void Octet(int octet, const float2& row_multipliers, const float4& sums) const {
-    Token(octet * 8, row_multipliers.x, sums.x, sums.z);
-    Token(octet * 8 + 1, row_multipliers.y, sums.y, sums.w);
+    Octet(octet, row_multipliers, sums, LoadC(octet));
   }
 
  private:
-  BLOCKGEMM_DEVICE void Token(int token, float row_multiplier, float first_sum,
-                              float second_sum) const {
-    const float first = Scaled(first_sum, row_multiplier, multipliers_.x, bias_.x);
-    const float second = Scaled(second_sum, row_multiplier, multipliers_.y, bias_.y);
+  BLOCKGEMM_DEVICE int64_t IndexOf(int token) const { return first_ + int64_t{token} * params_.n; }
+
+  BLOCKGEMM_DEVICE void Token(int token, float row_multiplier, const float2& sums,
+                              const float2& c) const {
+    const float first = Scaled(sums.x, row_multiplier, multipliers_.x, bias_.x);
+    const float second = Scaled(sums.y, row_multiplier, multipliers_.y, bias_.y);
     if constexpr (kCase == OutputCase::kGeneral) {
       if (token >= tokens_) return;
-      const int64_t index = first_ + int64_t{token} * params_.n;
-      Store(index, first);
-      if (has_second_) Store(index + 1, second);
+      Store(IndexOf(token), first, c.x);
+      if (has_second_) Store(IndexOf(token) + 1, second, c.y);
     } else if constexpr (kCase == OutputCase::kF32) {
       StoreIf(token < tokens_, PlaceOf<float>(token), float2{first, second});
     } else {
@@ -113,10 +130,8 @@ class Finisher {
     return Advance(static_cast<T*>(params_.y) + first_, token, params_.n * sizeof(T));
   }
 
-  BLOCKGEMM_DEVICE void Store(int64_t index, float value) const {
-    if (params_.c != nullptr) {
-      value = fmaf(params_.beta, LoadFloat(params_.c_type, params_.c, index), value);
-    }
+  BLOCKGEMM_DEVICE void Store(int64_t index, float value, float c) const {
+    if (params_.c != nullptr) value = fmaf(params_.beta, c, value);
     StoreFloat(params_.y_type, params_.y, index, value);
   }
 

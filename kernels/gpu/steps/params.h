@@ -83,8 +83,10 @@ BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recip
 }
 
 // A kernel that prepares its own tokens has versions for weight-only calls and for its weights' own
-// format of Q.
+// format of Q. MXFP4 weights meet MXFP8 activations as often as their own.
 constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
+  if (packing == Packing::kMxfp4 && input_case == static_cast<InputCase>(Format::kMxfp8))
+    return input_case;
   const bool foreign = input_case < InputCase::kUnquantized &&
                        PackingOf(InfoOf(static_cast<Format>(input_case))) != Blocked(packing);
   return foreign ? InputCase::kGeneral : input_case;
@@ -108,7 +110,7 @@ struct PrepareParams {
   InputCase input_case;
   DType type;
   bool quantized;
-  bool vectors;  // X is 16-bit, and every row is whole, aligned 16-byte vectors.
+  bool vectors;  // Every row is whole, aligned chunks: of 16 bits, or of E4M3 without byte scales.
   Recipe recipe;
   ScaleKind given_kind;
   CodeOrder code_order;

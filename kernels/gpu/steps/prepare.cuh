@@ -329,8 +329,10 @@ template <InputCase kCase, int kHeld = kHeldChunks, bool kMayBeCodes = true, typ
 BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool exists, Body body) {
   if constexpr (kCase != InputCase::kGeneral) {
     body(RowPreparer<kCase, VectorReader<true, kHeld>>(params, row, exists));
-  } else if (params.vectors) {
+  } else if (params.vectors && !params.quantized) {
     body(RowPreparer<kCase, VectorReader<false, kHeld>>(params, row, exists));
+  } else if (kMayBeCodes && params.vectors) {
+    if constexpr (kMayBeCodes) body(RowPreparer<kCase, Fp8Reader<kHeld>>(params, row, exists));
   } else {
     body(RowPreparer<kCase, GeneralReader<kMayBeCodes>>(params, row, exists));
   }

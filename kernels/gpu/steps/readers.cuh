@@ -1,5 +1,5 @@
-// Two ways to read a row of X in chunks of eight values, at offsets from a thread's first `chunk`.
-// Past the row's end, or if it does not exist, they read zeros.
+// Three ways to read a row of X in chunks of eight values, at offsets from a thread's first
+// `chunk`. Past the row's end, or if it does not exist, they read zeros.
 #pragma once
 
 #include "kernels/formats/codec.h"
@@ -74,6 +74,61 @@ class VectorReader {
   int left_;
   const uint4* vectors_;
   bool is_bf16_;
+};
+
+// Aligned E4M3 codes under float32 scales or none, as an engine's fused norm leaves them.
+template <int kHeldVectors>
+class Fp8Reader {
+ public:
+  using Held = uint4;  // Two words of codes, and the bits of their scale.
+  static constexpr int kHeld = kHeldVectors;
+  static constexpr bool kReadsCodes = true;
+
+  BLOCKGEMM_DEVICE Fp8Reader(const PrepareParams& params, int row, int chunk, bool exists)
+      : chunk_(chunk),
+        chunks_(exists ? params.k >> 3 : 0),
+        scale_shift_(params.recipe.format == Format::kFp8Block ? 4 : 31),
+        codes_(reinterpret_cast<const uint2*>(params.x) + int64_t{row} * chunks_),
+        scales_(params.recipe.format == Format::kFp8Tensor
+                    ? nullptr
+                    : reinterpret_cast<const uint32_t*>(params.x_scales) +
+                          int64_t{row} * (((chunks_ - 1) >> scale_shift_) + 1)) {}
+
+  BLOCKGEMM_DEVICE Held Load(int offset) const {
+    const int chunk = chunk_ + offset;
+    if (chunk >= chunks_) return {0, 0, BitsOf(1.0F), 0};
+    const uint2 codes = codes_[chunk];
+    return {codes.x, codes.y, scales_ == nullptr ? BitsOf(1.0F) : scales_[chunk >> scale_shift_],
+            0};
+  }
+
+  // Nothing is measured of these codes, so this tells only whether they are finite.
+  BLOCKGEMM_DEVICE uint32_t Largest(const Held& held) const {
+    const auto nans = [](uint32_t codes) {
+      return ((codes & 0x7F7F7F7F) + 0x01010101) & 0x80808080;
+    };
+    const bool is_finite =
+        (nans(held.x) | nans(held.y)) == 0 && MagnitudeBits(FloatFromBits(held.z)) < kInfinityBits;
+    return is_finite ? 0 : kNanBits;
+  }
+
+  BLOCKGEMM_DEVICE Chunk Unpack(const Held& held) const {
+    Chunk chunk{{}, FloatFromBits(held.z)};
+#pragma unroll
+    for (int i = 0; i < kChunkK; ++i) {
+      // Under float32's wider exponent, the code's fields stand for 2^-120 of its value.
+      const auto code = static_cast<int32_t>((i < 4 ? held.x : held.y) << (24 - i % 4 * 8));
+      chunk.values[i] = FloatFromBits(code >> 4 & 0x87F00000) * 0x1p120F;
+    }
+    return chunk;
+  }
+
+ private:
+  int chunk_;
+  int chunks_;
+  int scale_shift_;  // From a chunk to its scale.
+  const uint2* codes_;
+  const uint32_t* scales_;
 };
 
 // Any type at any alignment and, if it may, X that arrives quantized.

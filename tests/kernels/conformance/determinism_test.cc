@@ -192,7 +192,9 @@ TEST(Isolation, ARowWithNanOrInf) {
 TEST(Isolation, AQuantizedRowWithANanScaleOrCode) {
   constexpr int64_t kRow = 2;
   Random random(27);
-  for (const WeightShape& shape : EveryKind(16, 531)) {
+  std::vector<WeightShape> shapes = EveryKind(16, 531);
+  for (const WeightShape& shape : EveryKind(16, 536)) shapes.push_back(shape);  // In whole vectors.
+  for (const WeightShape& shape : shapes) {
     if (!DefaultRecipe(shape.format).quantizes) continue;
     const Subject subject(RandomWeight(shape, Values::kNormal, random));
     Call zeroed = RandomCall(subject.spec(), {.m = 5, .x_quantized = true}, random);

@@ -34,7 +34,7 @@ TEST(Options, EveryQAndPairOfTypes) {
 
 TEST(Options, QuantizedX) {
   Random random(11);
-  for (const int64_t k : {77, 512}) {
+  for (const int64_t k : {77, 512, 2312}) {
     for (const WeightShape& shape : EveryKind(70, k)) {
       const Subject subject(RandomWeight(shape, Values::kIntegers, random));
       Recipe last;

@@ -119,15 +119,17 @@ TEST(Plan, TheChoiceNamesTheKernelThatRuns) {
   ASSERT_EQ(quickest.family, "short");
   Problem with_c = usual;
   with_c.adds_c = true;
+  Problem with_mxfp8 = usual;
+  with_mxfp8.recipe = DefaultRecipe(Format::kMxfp8);
+  for (const Problem& problem : {with_c, with_mxfp8}) EXPECT_EQ(choose(problem, "").family, "short");
+
   Problem in_f16 = usual;
   in_f16.x_is_bf16 = false;
-  for (const Problem& problem : {with_c, in_f16}) {
-    EXPECT_NE(choose(problem, "").family, "short");
-    const Tactic asked = choose(problem, quickest.name);
-    EXPECT_EQ(asked.name, gpu::Variants()[asked.id].name);
-    EXPECT_EQ(asked.family, "portable");
-    EXPECT_EQ(asked.order, quickest.order);
-  }
+  EXPECT_NE(choose(in_f16, "").family, "short");
+  const Tactic asked = choose(in_f16, quickest.name);
+  EXPECT_EQ(asked.name, gpu::Variants()[asked.id].name);
+  EXPECT_EQ(asked.family, "portable");
+  EXPECT_EQ(asked.order, quickest.order);
 }
 
 TEST(Plan, Fp8UnitsGetOnlyWhatTheyHoldExactly) {

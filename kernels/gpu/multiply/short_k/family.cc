@@ -41,7 +41,7 @@ class ShortK final : public Family {
 
   bool Takes(const Variant& /*variant*/, Packing packing,
              const OperandCases& cases) const override {
-    return cases.stored_columns >= 2 && FusedCase(packing, cases.input) != InputCase::kGeneral;
+    return FusedCase(packing, cases.input) != InputCase::kGeneral;
   }
 
   Schedule ScheduleOf(const Device& /*device*/, const Variant& variant, const Problem& problem,

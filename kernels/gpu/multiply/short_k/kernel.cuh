@@ -5,7 +5,7 @@
 // Warp w takes tile w of K for all of the block's strips of 16 rows. The values that a lane feeds
 // to the matrix instruction are whole scale blocks of one token, so it quantizes them in its own
 // registers while the weights are on their way. Operands and order of summation are the portable
-// kernel's, which stands in for the general cases of X and Y.
+// kernel's, which stands in for the general case of X.
 #pragma once
 
 #include <utility>
@@ -172,7 +172,7 @@ class ShortBlock {
     WaitForOwnCopies();
     __syncthreads();
     const float2 row_multipliers = shared_.row_multipliers[octet * 4 + Lane() % 4];
-    WithOutputCase<false>(params_.finish, [&]<OutputCase kOutput>(Output<kOutput>) {
+    WithOutputCase(params_.finish, [&]<OutputCase kOutput>(Output<kOutput>) {
 #pragma unroll
       for (int first = 0; first < kQuads; first += kWarps) {
         const uint32_t quad = first + Part();

@@ -149,8 +149,8 @@ class Consumer {
         reinterpret_cast<const float2*>(factors.row_multipliers) + Lane() % 4;
     WithFinisher<kGeneral>(params_.finish, tile.tokens, columns, MainLoop<Config>::Gain(),
                            [&](auto finisher) {
-                             body([&](int octet, const float4& sums) {
-                               finisher.Octet(octet, row_multipliers[octet * 4], sums);
+                             body(finisher, [&](int octet, const auto&... quads) {
+                               finisher.Octet(octet, row_multipliers[octet * 4], quads...);
                              });
                            });
   }
@@ -158,7 +158,7 @@ class Consumer {
   // Straight from registers, and therefore unrolled, which only the short output cases can afford.
   BLOCKGEMM_DEVICE void Finish(const OutputTile& tile, const Factors& factors) const {
     SyncThreads(kWarpgroupBarrier + warpgroup_, kWarpgroup);
-    Finishing<false>(tile, factors, [&](auto finish) {
+    Finishing<false>(tile, factors, [&](const auto& /*finisher*/, auto finish) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) finish(octet, loop_.Quad(octet));
     });
@@ -234,7 +234,7 @@ class Consumer {
     } else {
       SyncThreads(kConsumerBarrier, kThreads);
     }
-    Finishing<false>(tile, factors, [&](auto finish) {
+    Finishing<false>(tile, factors, [&](const auto& /*finisher*/, auto finish) {
 #pragma unroll
       for (int pair = 0; pair < kOctets / 2; ++pair) {
         finish(pair * 2 + part, Add(quad(pair, part == 1), sums[pair * kThreads + threadIdx.x]));
@@ -256,9 +256,13 @@ class Consumer {
 
     // Several octets at a time, so that their loads overlap.
     constexpr int kBatch = std::min(CeilDiv(kOctets, kDepth), 4);
-    Finishing<true>(tile, factors, [&](auto finish) {
+    Finishing<true>(tile, factors, [&](const auto& finisher, auto finish) {
 #pragma unroll 1
       for (int own = warpgroup_ % kDepth; own < own_octets; own += kBatch * kDepth) {
+        const auto octet_of = [&](int i) { return (own + i * kDepth) * split + rank; };
+        float4 c[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) c[i] = finisher.LoadC(octet_of(i));
         float4 sums[kBatch];
 #pragma unroll
         for (float4& sum : sums) sum = {-0.0F, -0.0F, -0.0F, -0.0F};  // Adding this changes no bit.
@@ -274,7 +278,7 @@ class Consumer {
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (own + i * kDepth < own_octets) finish((own + i * kDepth) * split + rank, sums[i]);
+          if (own + i * kDepth < own_octets) finish(octet_of(i), sums[i], c[i]);
         }
       }
     });
