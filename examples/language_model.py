@@ -41,7 +41,9 @@ def compare_formats(model: Any, tokens: torch.Tensor, client: blockgemm.Client) 
     choices += [{"format": "int4", "group_size": size, "zero_points": True} for size in (128, 32)]
     for options in choices:
         format = options["format"]
-        remote = blockgemm.torch.offload(copy.deepcopy(model), client, exclude=KEPT_DENSE, **options)
+        remote = blockgemm.torch.offload(
+            copy.deepcopy(model), client, exclude=KEPT_DENSE, **options
+        )
         layers = [m for m in remote.modules() if isinstance(m, blockgemm.torch.RemoteLinear)]
         scores = []
         for activation in ["none", None, *(["mxfp8"] if format == "mxfp4" else [])]:

@@ -48,11 +48,11 @@ class Weight:
 
     @property
     def n(self) -> int:
-        return self.codes.shape[-2]
+        return int(self.codes.shape[-2])
 
     @property
     def k(self) -> int:
-        return self.codes.shape[-1] * (1 if self.codes.dtype == FP8 else 2)
+        return int(self.codes.shape[-1]) * (1 if self.codes.dtype == FP8 else 2)
 
     def values(self, *expert: int) -> Tensor:
         codes = self.codes[expert]

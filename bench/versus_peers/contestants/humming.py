@@ -39,7 +39,8 @@ _FP8_INPUTS: dict[str, dict[str, Any]] = {
 _SILU = "binary_split", "__fdividef(a, 1.f + __expf(-a)) * b"
 _CLAMPED = (
     "binary_interleaved",
-    "__fdividef(fminf(a, 7.f), 1.f + __expf(-1.702f * fminf(a, 7.f))) * (fminf(fmaxf(b, -7.f), 7.f) + 1.f)",
+    "__fdividef(fminf(a, 7.f), 1.f + __expf(-1.702f * fminf(a, 7.f)))"
+    " * (fminf(fmaxf(b, -7.f), 7.f) + 1.f)",
 )
 
 

@@ -1,4 +1,4 @@
-"""blockgemm as an engine calls it: on weights that are mapped from the server in BLOCKGEMM_SERVER."""
+"""blockgemm as an engine calls it: on weights mapped from the server in BLOCKGEMM_SERVER."""
 
 import functools
 import os

@@ -31,7 +31,7 @@ def marlin(case: Product, weights: tuple[Weight]) -> Callable[[], Call]:
 def fp8_product(
     weight: Weight, multiply: Callable[..., Tensor], pads_scales: bool = False
 ) -> Callable[[], Call]:
-    """`multiply` takes X's codes, the weight's, and then their scales, with the weight as [K, N]."""
+    """`multiply` takes the codes of X and of the weight, as [K, N], and then their scales."""
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
     input_scale = torch.tensor(INPUT_SCALE, device="cuda")

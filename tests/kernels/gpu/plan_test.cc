@@ -121,7 +121,8 @@ TEST(Plan, TheChoiceNamesTheKernelThatRuns) {
   with_c.adds_c = true;
   Problem with_mxfp8 = usual;
   with_mxfp8.recipe = DefaultRecipe(Format::kMxfp8);
-  for (const Problem& problem : {with_c, with_mxfp8}) EXPECT_EQ(choose(problem, "").family, "short");
+  for (const Problem& problem : {with_c, with_mxfp8})
+    EXPECT_EQ(choose(problem, "").family, "short");
 
   Problem in_f16 = usual;
   in_f16.x_is_bf16 = false;

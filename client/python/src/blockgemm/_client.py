@@ -11,9 +11,9 @@ from blockgemm import _native
 from blockgemm._arrays import Array
 from blockgemm._call import Call, GemmCall, GemmOptions
 from blockgemm._errors import Error, invalid
-from blockgemm._local_upload import LocalUploads
 from blockgemm._ffn import FfnCall, FfnOptions
 from blockgemm._grpcio_replicas import GrpcioReplicas
+from blockgemm._local_upload import LocalUploads
 from blockgemm._quantized import Quantized
 from blockgemm._remembered import RememberedCalls
 from blockgemm._results import FfnResult, Result

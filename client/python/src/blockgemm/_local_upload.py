@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import os
-import resource
 import secrets
 import socket
 import sys
@@ -210,9 +209,12 @@ class _Memory:
 
 
 def _is_worth_sharing(upload: Upload) -> bool:
-    """A limit on the size of files would apply to the memory too."""
-    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
-    return sys.platform == "linux" and unlimited and upload.values >= _LEAST_VALUES
+    if sys.platform != "linux" or upload.values < _LEAST_VALUES:
+        return False
+    import resource
+
+    # A limit on the size of files would apply to the memory too.
+    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
 
 
 def _is_on_gpu(array: Array) -> bool:

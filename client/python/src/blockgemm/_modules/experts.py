@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
-from blockgemm._modules.base import Quantization, quantization_of, RemoteModule, Site
+from blockgemm._modules.base import Quantization, RemoteModule, Site, quantization_of
 from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source, check_fit
 from blockgemm._modules.stacks import Reading, read_experts

@@ -14,7 +14,6 @@ from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source
 from blockgemm._modules.stacks import Reading, read_experts, takes_routing
 from blockgemm._modules.survey import Survey
-from blockgemm._options import Activation
 from blockgemm._upload import Uploads
 
 # What `blockgemm load` leaves of experts when it is not told to fuse them.

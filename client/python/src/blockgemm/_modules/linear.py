@@ -1,7 +1,7 @@
 """Stand-ins for a linear layer."""
 
 import warnings
-from collections.abc import Mapping, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch

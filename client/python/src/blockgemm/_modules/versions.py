@@ -19,7 +19,7 @@ from blockgemm._upload import Uploads
 T = TypeVar("T")
 
 _STALE_GRAPHS = (
-    "refresh could not keep some weights in place, so CUDA graphs from before it must not be replayed: "
+    "refresh could not keep some weights in place, so earlier CUDA graphs must not be replayed: "
     'capture them again, and call torch.compiler.reset() if mode="reduce-overhead" made any'
 )
 
@@ -117,8 +117,8 @@ def publish(
 def refresh(model: torch.nn.Module) -> list[str]:
     """Moves `model` to the versions that its weights now have, and returns the names that changed.
 
-    Call it between steps. If it fails, the model keeps the versions that it had. Mapped weights keep
-    their addresses, so CUDA graphs compute with the new values. Where they cannot, it warns.
+    Call it between steps. If it fails, the model keeps the versions that it had. Mapped weights
+    keep their addresses, so CUDA graphs compute with the new values. Where they cannot, it warns.
     """
     by_client: dict[Client, list[RemoteModule]] = defaultdict(list)
     for module in model.modules():

@@ -9,8 +9,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterable
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np

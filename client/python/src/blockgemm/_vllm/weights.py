@@ -50,9 +50,8 @@ class Weight:
         if unknown := self.tensors.keys() - _ROLES - (_INT4_ROLES if self.int4 else set()):
             raise self._unsupported(f"it has {', '.join(sorted(unknown))}")
         self._data = self._get("weight_packed", "weight", "qweight")
-        *self._stack, self._n, columns = (
-            self.int4.shape(self._data) if self.int4 else self._data.shape
-        )
+        shape: tuple[int, ...] = self.int4.shape(self._data) if self.int4 else self._data.shape
+        *self._stack, self._n, columns = shape
         values = columns * (2 if self._data.dtype == torch.uint8 else 1)
         if (self._n, values) != (sum(self.parts), self.k):
             raise self._unsupported(f"its {self._data.dtype} codes are {list(self._data.shape)}")

@@ -1,4 +1,4 @@
-"""Times blockgemm beside the peers that are installed, on one card. bench/README.md has the usage."""
+"""Times blockgemm beside the peers that are installed, on one card. See bench/README.md."""
 
 import argparse
 import csv
