@@ -175,9 +175,9 @@ def no_threads(host: Host, rng: random.Random) -> AbstractContextManager[None]:
 
 @contextmanager
 def little_memory(host: Host, rng: random.Random) -> Iterator[None]:
-    in_use = psutil.Process(host.server.process.pid).memory_info().data
+    in_use = psutil.Process(host.server.process.pid).memory_info().vms
     large = np.broadcast_to(np.float32(1), (16384, 4096))
-    with host.limited(resource.RLIMIT_DATA, in_use + (128 << 20)), host.connect() as client:
+    with host.limited(resource.RLIMIT_AS, in_use + (128 << 20)), host.connect() as client:
         _require_refusal(lambda: client.upload("large", large, format="mxfp4"), "UNAVAILABLE")
         yield
 

@@ -12,6 +12,9 @@ from torch import Tensor
 
 COLD_BYTES = 256 << 20
 _REPLAYS = 11
+# For each call, so that all replays are queued before the first begins. The host can take longer to
+# launch a graph of tiny kernels than the GPU takes to run it.
+_HEAD_START_CYCLES = 200_000
 
 
 def seconds_per_call(calls: Sequence[Callable[[], Tensor]], pause: float) -> tuple[float, Tensor]:
@@ -32,8 +35,9 @@ def seconds_per_call(calls: Sequence[Callable[[], Tensor]], pause: float) -> tup
     time.sleep(pause)
 
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPLAYS)]
+    torch.cuda._sleep(_HEAD_START_CYCLES * len(calls))
     for start, stop in spans:
-        _ballast().sum()  # Empties L2, and keeps the GPU busy while the graph is queued.
+        _ballast().sum()  # Empties L2.
         start.record()
         graph.replay()
         stop.record()

@@ -1,12 +1,15 @@
 #include "client/mapped/session.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 
 #include <cerrno>
+#include <chrono>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/spinner.h"
 #include "base/status.h"
 #include "base/unix_socket.h"
 #include "client/mapped/mapped.h"
@@ -38,6 +41,17 @@ absl::StatusOr<FileDescriptor> Connect(std::string_view name) {
   return absl::FailedPreconditionError(
       absl::ErrnoToStatus(errno, "mapping needs the server's host and network namespace")
           .message());
+}
+
+// A refresh asks for hundreds of weights in turn, and waking up would take as long as each answer.
+void PollBriefly(int socket) {
+  constexpr std::chrono::microseconds kLongest(200);
+  pollfd watched = {.fd = socket, .events = POLLIN};
+  Spinner spinner;
+  for (const auto start = Spinner::Clock::now(); poll(&watched, 1, 0) == 0;) {
+    const auto waited = Spinner::Clock::now() - start;
+    if (waited > kLongest || !spinner.Pause(waited)) return;
+  }
 }
 
 std::string_view VendorOf(std::string_view device) { return device.substr(0, device.find(':')); }
@@ -118,6 +132,7 @@ absl::Status Session::Send(Request request) {
 absl::Status Session::Take(Request request, Lease& lease) {
   const absl::MutexLock lock(&mutex_);
   BLOCKGEMM_RETURN_IF_ERROR(Send(std::move(request)));
+  PollBriefly(socket_.get());
   const absl::StatusOr<Reply> reply = Receive(socket_.get());
   broken_ = reply.status();
   Offer offer;

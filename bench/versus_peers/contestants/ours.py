@@ -32,7 +32,7 @@ def _mapped(weight: Weight, rounds_x: bool) -> Tensor:
         input_scale=INPUT_SCALE if rounds_x and format == "fp8_tensor" else None,
     )
     mapped = handle(_client(), name, device="cuda", placement="mapped")
-    weakref.finalize(mapped, _client().delete, name)
+    weakref.finalize(mapped, _client().delete, name).atexit = False
     return mapped
 
 

@@ -21,15 +21,19 @@ FfnWorkspace::FfnWorkspace(const WeightShape& gate_up, const WeightShape& down,
   const auto take = [this](int64_t size) {
     return std::exchange(bytes, bytes + CeilDiv<int64_t>(size, 256) * 256);
   };
-  const auto take_step = [&](const WeightShape& shape, DType product_type) {
-    const int64_t operand_bytes =
-        std::min(MaxWorkspaceBytes(shape, rows),
-                 PaddedWorkspaceBytes(shape, rows, kNarrowTile) + kPaddingBytes);
-    return Step{take(operand_bytes), operand_bytes, take(rows * int64_t{sizeof(TokenTile)}),
-                take(rows * shape.n * SizeOf(product_type))};
+  const auto operand_bytes = [rows](const WeightShape& shape) {
+    return std::min(MaxWorkspaceBytes(shape, rows),
+                    PaddedWorkspaceBytes(shape, rows, kNarrowTile) + kPaddingBytes);
   };
-  first = take_step(gate_up, DType::kF32);
-  second = take_step(down, options.round_expert_outputs ? DType::kBf16 : DType::kF32);
+  first.operand_bytes = operand_bytes(gate_up);
+  second.operand_bytes = operand_bytes(down);
+  const DType term_type = options.round_expert_outputs ? DType::kBf16 : DType::kF32;
+  first.operands = second.product =
+      take(std::max(first.operand_bytes, rows * down.n * SizeOf(term_type)));
+  first.product = take(rows * gate_up.n * SizeOf(DType::kF32));
+  second.operands = take(second.operand_bytes);
+  first.tiles = take(rows * int64_t{sizeof(TokenTile)});
+  second.tiles = take(rows * int64_t{sizeof(TokenTile)});
   claimed = take(2 * sizeof(int32_t));
   routes = take(rows * int64_t{sizeof(Route)});
   sources = take(rows * int64_t{sizeof(int32_t)});

@@ -7,8 +7,9 @@
 
 namespace blockgemm::gpu {
 
-// Offsets in bytes, enough for any tactics and routing. No two parts overlap, as a kernel starts
-// before the one ahead of it ends.
+// Offsets in bytes, enough for any tactics and routing. A kernel starts before the one ahead of it
+// ends, so only the two largest parts overlap: the second product is written from the gate's
+// results, which come after the last read of the first one's operands.
 struct FfnWorkspace {
   struct Step {
     int64_t operands;

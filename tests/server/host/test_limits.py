@@ -50,8 +50,8 @@ def test_a_failed_allocation_is_refused_for_now(start_under, fails):
     large = np.broadcast_to(np.float32(1), (8192, 4096))
     with start_under(["env"]) as server, blockgemm.Client(server.address) as client:
         client.upload("w", W, format="mxfp4")
-        room = status(server, "VmData") + 64 * MIB
-        with lowered(server, resource.RLIMIT_DATA, room), fails("UNAVAILABLE", "memory"):
+        room = status(server, "VmSize") + 64 * MIB
+        with lowered(server, resource.RLIMIT_AS, room), fails("UNAVAILABLE", "memory"):
             client.upload("large", large, format="mxfp4")
         assert (client.gemm("w", W[:1]) == 512).all()
 

@@ -22,7 +22,7 @@ def stack_of(name: str) -> str:
 def shards_in(name: str, version: str) -> list[tuple[str, str]]:
     """Their names and versions. A weight that lies whole has none."""
     shards, first = [], 0
-    for count, own in re.findall(r"(\d+):([^+]+)", version):
+    for count, own in re.findall(r"(\d+):([^+]+)", version) if ":" in version else ():
         shards.append((f"{name}/experts.{first}-{first + int(count) - 1}", own))
         first += int(count)
     return shards
