@@ -30,8 +30,7 @@ void ExpectProduct(const std::vector<reference::Expected>& expected, const Tacti
     value_squares += expected[i].value * expected[i].value;
   }
   EXPECT_EQ(wrong, 0);
-  EXPECT_LE(std::sqrt(error_squares / value_squares),
-            tactic.accuracy == AccuracyClass::kPrecise ? 1e-4 : 1e-3);
+  EXPECT_LE(std::sqrt(error_squares / value_squares), reference::FrobeniusLimit(tactic.accuracy));
 }
 
 class EveryTacticTest : public GpuTest, public ::testing::WithParamInterface<Format> {
