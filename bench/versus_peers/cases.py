@@ -15,6 +15,13 @@ TOKENS = (1, 16, 128, 256, 1024, 4096)
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # The rows and the columns under one scale.
 _BLOCKS = {"mxfp4": (1, 32), "nvfp4": (1, 16), "int4": (1, 128), "fp8_block": (128, 128)}
+_SUPPORTED = {
+    "format": (*_BLOCKS, "fp8_tensor"),
+    "gating": ("silu", "clamped_swiglu"),
+    "scale_groups": ("128",),
+    "shares": ("1",),
+    "uneven": ("0",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,10 +160,18 @@ class Line:
     group: str
 
 
+def _check_supported(path: Path, row: dict[str, str]) -> None:
+    """The other benchmarks' files can ask for more, which must not be timed as something else."""
+    for column, allowed in _SUPPORTED.items():
+        if (value := row.get(column)) and value not in allowed:
+            raise SystemExit(f"{path}: {column} is {value!r}, which is not timed beside the peers")
+
+
 def read_lines(path: Path) -> Iterator[Line]:
     """From a file of layers or of shapes. A stack counts as one tall matrix, as peers have none."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         for row in csv.DictReader(file):
+            _check_supported(path, row)
             format = row["format"]
             is_wide = row.get("activation") == "none" or format in ("int4", "nvfp4")
             x = "bf16" if is_wide else "fp8"

@@ -65,7 +65,7 @@ def test_a_product_has_the_same_bits(both, random, format, activation):
     assert_close(ops.gemm(x, mapped.handle).cpu().numpy().reshape(6, N), expected)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "int4"])
 def test_a_long_product_has_the_same_bits(both, random, format):
     """A GPU splits such a K, in an order that depends on the tactic."""
     mapped, remote = both("w", 3, 64, 4096, format=format, bias=normal(3, 64))
@@ -112,7 +112,7 @@ def test_a_quantized_x_has_the_same_bits(both, device, format):
     assert_close(y.cpu().numpy().reshape(6, N), made.values @ weight.values.T)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "int4"])
 def test_a_layer_has_the_same_bits(both, random, device, format):
     firsts = both("gate_up", EXPERTS, 2 * INNER, 2048, format=format)
     seconds = both("down", EXPERTS, N, INNER, format=format, bias=normal(EXPERTS, N))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracle import BF16, F32, FORMATS, Layer, arrange, normal, quantize
+from oracle import BF16, F32, FORMATS, Layer, arrange, normal, quantize, quantize_int4
 
 import blockgemm
 import blockgemm.aio
@@ -66,6 +66,21 @@ def test_each_format_gives_what_one_server_does(spread, client, format):
     y = spread.ffn(*NAMES, X, **options)
     layer.check(y, X, **ROUTING)
     assert_same_sum(y, client.ffn(*NAMES, X, **options))
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_int4_experts_keep_their_groups_and_zero_points(spread, client, is_quantized):
+    for each in (client, spread):
+        for name, stack in LAYER.stacks.items():
+            if is_quantized:
+                q = quantize_int4(stack, 32, np.float16, zero_points=True)
+                each.upload_quantized(
+                    name, q.data, q.scales, zero_points=q.zero_points, format="int4"
+                )
+            else:
+                options = {"group_size": 32, "scale_dtype": "float16", "zero_points": True}
+                each.upload(name, stack, format="int4", **options)
+    assert_same_sum(spread.ffn(*NAMES, X, **ROUTING), client.ffn(*NAMES, X, **ROUTING))
 
 
 def test_each_expert_lies_on_two_servers(spread, servers):

@@ -1,4 +1,4 @@
-"""Block-scaled FP4 and FP8 matrix products on a blockgemm server. Start at `Client`."""
+"""Block-scaled FP4, FP8 and INT4 matrix products on a blockgemm server. Start at `Client`."""
 
 from blockgemm import aio
 from blockgemm._client import Client
