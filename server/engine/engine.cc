@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <tuple>
 #include <utility>
 #include <variant>
 
@@ -144,10 +145,8 @@ absl::StatusOr<std::unique_ptr<Call>> Engine::Admit(const GemmRequest& request,
 absl::StatusOr<std::unique_ptr<Call>> Engine::Admit(FfnRequest& request, OutputLimit output_limit) {
   auto call = std::make_unique<Call>();
   auto& ffn = call->work.emplace<FfnWork>();
-  BLOCKGEMM_ASSIGN_OR_RETURN(ffn.gate_up.stored,
-                             registry_.Find(request.gate_up_weight, request.gate_up_version));
-  BLOCKGEMM_ASSIGN_OR_RETURN(ffn.down.stored,
-                             registry_.Find(request.down_weight, request.down_version));
+  BLOCKGEMM_ASSIGN_OR_RETURN(std::tie(ffn.gate_up.stored, ffn.down.stored),
+                             registry_.FindLayer(request));
   BLOCKGEMM_RETURN_IF_ERROR(Validate(request, *call));
   BLOCKGEMM_ASSIGN_OR_RETURN(call->launch_rows, LaunchTokens(ffn, call->m));
   if (request.routing) ffn.routing = *std::move(request.routing);

@@ -91,6 +91,21 @@ WeightHandle Catalog::Current(std::string_view weight) const {
 
 absl::StatusOr<WeightHandle> Catalog::Find(std::string_view name, std::string_view version) const {
   const absl::ReaderMutexLock lock(&mutex_);
+  return AtVersion(name, version);
+}
+
+absl::StatusOr<std::pair<WeightHandle, WeightHandle>> Catalog::FindLayer(
+    const FfnRequest& request) const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  BLOCKGEMM_ASSIGN_OR_RETURN(WeightHandle gate_up,
+                             AtVersion(request.gate_up_weight, request.gate_up_version));
+  BLOCKGEMM_ASSIGN_OR_RETURN(WeightHandle down,
+                             AtVersion(request.down_weight, request.down_version));
+  return std::pair(std::move(gate_up), std::move(down));
+}
+
+absl::StatusOr<WeightHandle> Catalog::AtVersion(std::string_view name,
+                                                std::string_view version) const {
   WeightHandle current = Current(name);
   if (current != nullptr && (version.empty() || version == current->version)) return current;
   if (WeightHandle held = holds_.Find(name, version)) return held;

@@ -44,6 +44,8 @@ class Catalog {
 
   // An empty `version` accepts the current one. Any other may also be one that is held.
   absl::StatusOr<WeightHandle> Find(std::string_view name, std::string_view version) const;
+  // Gate_up and down at one moment, so that no commit falls between them.
+  absl::StatusOr<std::pair<WeightHandle, WeightHandle>> FindLayer(const FfnRequest& request) const;
   std::vector<WeightInfo> List(std::string_view prefix, std::string_view after,
                                int64_t count) const;
   int64_t size() const;
@@ -67,6 +69,8 @@ class Catalog {
 
   // These need mutex_.
   WeightHandle Current(std::string_view weight) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<WeightHandle> AtVersion(std::string_view name, std::string_view version) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Model OwnerOf(std::string_view weight) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Model> FindModel(std::string_view name) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   ModelInfo Describe(const Manifest& model) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

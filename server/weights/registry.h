@@ -55,6 +55,9 @@ class Registry {
   absl::StatusOr<WeightHandle> Find(std::string_view name, std::string_view version = {}) const {
     return catalog_.Find(name, version);
   }
+  absl::StatusOr<std::pair<WeightHandle, WeightHandle>> FindLayer(const FfnRequest& request) const {
+    return catalog_.FindLayer(request);
+  }
   absl::StatusOr<WeightInfo> Get(std::string_view name) const;
   // Up to `count` weights whose names start with `prefix` and sort after `after`.
   std::vector<WeightInfo> List(std::string_view prefix, std::string_view after,

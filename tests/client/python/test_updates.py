@@ -301,3 +301,25 @@ def test_a_server_from_before_models_gets_no_weight(server_without_models, clien
     with blockgemm.Client(server_without_models) as old, fails("UNIMPLEMENTED"):
         commit(old, {"a": 1})
     assert client.list() == []
+
+
+def test_no_ffn_call_pairs_the_weights_of_two_commits(server, client):
+    """Version v gates every row to v * v and divides by that again, so only a mixture is not 1."""
+
+    def commit_layer(v):
+        with client.update("m") as update:
+            up = {"weight": np.zeros((32, K), np.float32), "bias": np.full(32, v, np.float32)}
+            update.upload("up", **up, format="mxfp8")
+            update.upload("down", np.full((1, 32), 1 / (32 * v * v), np.float32), format="mxfp8")
+
+    def call():
+        with blockgemm.Client(server.address) as own:
+            return {own.ffn("up", "down", X, gating="relu2").item() for _ in range(1000)}
+
+    commit_layer(1)
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(call) for _ in range(3)]
+        while not all(caller.done() for caller in callers):
+            for v in (2, 1):
+                commit_layer(v)
+    assert [caller.result() for caller in callers] == [{1}] * 3
