@@ -27,6 +27,22 @@ def test_the_server_quantizes_to_the_oracles_bits(client, size, dtype, zero_poin
     assert client.upload("dense", W, format="int4", **options).version == info.version
 
 
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize("size", [32, -1])
+def test_groups_may_be_column_major(client, size, zero_points, is_view):
+    q = quantize_int4(W, size, BF16, zero_points)
+
+    def turned(groups):
+        columns = groups.swapaxes(1, 2).copy()
+        return columns.swapaxes(1, 2) if is_view else columns
+
+    options = {"format": "int4", "scale_layout": "column_major"}
+    points = turned(q.zero_points) if zero_points else None
+    client.upload_quantized("w", q.data, turned(q.scales), zero_points=points, **options)
+    assert_holds(client, "w", q.values)
+
+
 def test_the_default_is_groups_of_128_under_bfloat16(client):
     info = client.upload("w", W, format="int4")
     assert (info.group_size, info.scale_dtype, info.zero_points) == (128, "bfloat16", False)

@@ -1,5 +1,6 @@
 """Tensors that arrive already quantized: a weight, or X."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
@@ -154,14 +155,17 @@ def describe_groups(
     """Fills in an INT4 weight's groups. Returns its scales as they travel, with the zero points."""
     shape, k = tuple(scales.array.shape), message.shape[-1]
     if group_size is None and len(shape) == len(message.shape):
+        given = math.prod(shape[-2:]) // max(message.shape[-2], 1)
         counts = {size: 1 if size < 0 else -(-k // size) for size in GROUP_SIZES}
-        group_size = next((size for size, count in counts.items() if count == shape[-1]), None)
+        group_size = next((size for size, count in counts.items() if count == given), None)
     groups = encode_scale_groups(group_size, scales.dtype, zero_points is not None)
     message.scale_groups.CopyFrom(groups or pb.ScaleGroups())
     if zero_points is None:
         return scales
 
     points = _arrays.as_array(zero_points, "zero_points")
+    if message.scale_layout == pb.LAYOUT_COLUMN_MAJOR:
+        points = _column_major(points, message.shape[-2])
     if tuple(points.shape) != shape:
         raise invalid(f"zero_points has shape {list(points.shape)}, and scales {list(shape)}")
     points = _arrays.to_numpy(points, _arrays.FLOAT32)[..., None]
