@@ -163,6 +163,8 @@ class OpenUpdate final : public ModelUpdate {
   }
 
   absl::Status ListByPlacement(const std::vector<core::ListedWeight>& weights, bool keep_others) {
+    BLOCKGEMM_RETURN_IF_ERROR(
+        FromCore(placement_->Reread(replicas_->core(), replicas_->patience())));
     for (const std::string& address : dialogues_.addresses()) {
       std::vector<core::ListedWeight> own;
       BLOCKGEMM_RETURN_IF_ERROR(FromCore(placement_->ListFor(address, weights, keep_others, own)));

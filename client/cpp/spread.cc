@@ -1,6 +1,7 @@
 #include "client/cpp/spread.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <set>
 #include <utility>
@@ -68,6 +69,20 @@ absl::StatusOr<std::vector<ModelInfo>> OwnersOf(const Client& client, std::strin
     return std::ranges::count(model.weights, name, &ModelWeight::name) == 0;
   });
   return models;
+}
+
+// False unless every server answers.
+bool IsEmptyEverywhere(const Replicas& replicas, const std::string& model) {
+  v1::GetModelRequest request;
+  request.set_name(model);
+  std::atomic<bool> is_empty = true;
+  const auto ask = [&](core::Server& server) {
+    const auto listed = replicas.Ask<v1::ModelInfo>(server, "GetModel", request);
+    if (listed.ok() && listed->device_bytes() > 0) is_empty = false;
+    return absl::IsNotFound(listed.status()) ? absl::OkStatus() : listed.status();
+  };
+  const auto outcomes = replicas.OnEvery(ask);
+  return outcomes.ok() && replicas.Report(*outcomes).ok() && is_empty;
 }
 
 }  // namespace
@@ -237,9 +252,6 @@ absl::Status DeleteSpread(const Client& client, const Replicas& replicas, std::s
   BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<ModelInfo> owners, OwnersOf(client, name));
   std::set<std::string> pieces = {std::string(name)};
   for (const ModelInfo& model : owners) {
-    const bool is_last =
-        model.missing.size() - std::ranges::count(model.missing, name) + 1 == model.weights.size();
-    if (is_last) return client.DeleteModel(model.name);
     const auto listed = std::ranges::find(model.weights, name, &ModelWeight::name);
     for (const core::Shard& shard : core::ShardsIn(listed->version)) {
       pieces.insert(shard.NameIn(name));
@@ -253,6 +265,11 @@ absl::Status DeleteSpread(const Client& client, const Replicas& replicas, std::s
     status = replicas.DeleteOnEvery("DeleteWeights", request);
     if (!status.ok() && !absl::IsNotFound(status)) return status;
     deleted = deleted || status.ok();
+  }
+  // A server that had no share of a model still lists it after its last weight has gone.
+  if (!owners.empty() && IsEmptyEverywhere(replicas, owners.front().name)) {
+    status = client.DeleteModel(owners.front().name);
+    if (!absl::IsNotFound(status)) return status;
   }
   return deleted ? absl::OkStatus() : status;
 }

@@ -64,7 +64,8 @@ void Directory::Add(const std::string& address, std::string_view model_info) {
     if (!weight.elsewhere && !missing.contains(weight.name)) by_address[address] = weight.version;
     versions[weight.name] = weight.version;
   }
-  for (const auto& [name, version] : JoinShards(versions)) {
+  model.joined = JoinShards(versions);
+  for (const auto& [name, version] : model.joined) {
     if (!versions.contains(name)) stack_versions[name].insert(version);
   }
 }
@@ -101,6 +102,20 @@ Status Directory::VersionOfStack(const std::string& name, std::string& version) 
   const Status silence = Summarize(outcomes);
   if (silence.ok()) return {Code::kFailedPrecondition, fault + "; load the model again"};
   return {silence.code, fault + ", but " + silence.message};
+}
+
+Status Directory::CheckOneVersion(const ListedWeight& first, const ListedWeight& second) const {
+  const Model* owner = nullptr;
+  for (const Model& model : models) {
+    const auto one = model.joined.find(first.name);
+    const auto other = model.joined.find(second.name);
+    if (one == model.joined.end() || other == model.joined.end()) continue;
+    if (one->second == first.version && other->second == second.version) return {};
+    owner = &model;
+  }
+  if (owner == nullptr) return {};
+  return {Code::kFailedPrecondition,
+          "the servers have two versions of the model \"" + owner->name + "\"; repeat the update"};
 }
 
 bool Directory::IsComplete(size_t copies) const {

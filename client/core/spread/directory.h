@@ -27,6 +27,7 @@ struct Directory {
   struct Model {
     std::string name;
     std::vector<ListedWeight> weights;
+    Versions joined;
   };
 
   // Asks every server. Those that do not answer are left out, and have a failure in `outcomes`.
@@ -37,6 +38,8 @@ struct Directory {
   // The version of a spread stack, or nothing for any other name. Fails unless the servers have all
   // the shards of exactly one version.
   Status VersionOfStack(const std::string& name, std::string& version) const;
+  // Fails if a model has both stacks, but no server lists these two versions of them together.
+  Status CheckOneVersion(const ListedWeight& first, const ListedWeight& second) const;
   // Whether every server answered, and every weight has so many holders.
   bool IsComplete(size_t copies) const;
 

@@ -10,7 +10,8 @@
 namespace blockgemm::core {
 namespace {
 
-constexpr int kWeightBytes = 7;  // ServerInfo.
+constexpr int kInstanceId = 2;  // ServerInfo.
+constexpr int kWeightBytes = 7;
 constexpr int kLimits = 10;
 constexpr int kMaxWeightBytes = 3;  // Limits.
 
@@ -31,6 +32,12 @@ std::vector<ListedWeight> PiecesOf(const ListedWeight& weight) {
   return pieces.empty() ? std::vector{weight} : pieces;
 }
 
+Status ReadAll(const Replicas::Members& servers, const Patience& patience, Directory& directory) {
+  Crew crew;
+  BLOCKGEMM_TRY(directory.Read(servers, crew, patience));
+  return Summarize(directory.outcomes);
+}
+
 }  // namespace
 
 Status Placement::Open(Replicas& replicas, std::string model, const Patience& patience,
@@ -43,12 +50,18 @@ Status Placement::Open(Replicas& replicas, std::string model, const Patience& pa
                                         std::to_string(servers.size()) + " servers"};
   }
   const std::shared_ptr<Placement> placement(new Placement(std::move(model), copies));
-  Crew crew;
-  BLOCKGEMM_TRY(placement->directory_.Read(servers, crew, patience));
-  BLOCKGEMM_TRY(Summarize(placement->directory_.outcomes));
+  BLOCKGEMM_TRY(ReadAll(servers, patience, placement->directory_));
+  std::map<std::string, std::string> addresses;  // By instance.
   for (const auto& server : servers) {
     std::string info;
     BLOCKGEMM_TRY(server->Ask("GetServerInfo", {}, patience, info));
+    // Its second commit would delete the share of its first.
+    const auto [first, is_new] =
+        addresses.emplace(FindField(info, kInstanceId).content, server->address());
+    if (!is_new) {
+      return {Code::kInvalidArgument,
+              first->second + " and " + server->address() + " are one server; name it once"};
+    }
     placement->rooms_[server->address()] = {
         static_cast<double>(FindField(info, kWeightBytes).integer),
         static_cast<double>(FindField(FindField(info, kLimits).content, kMaxWeightBytes).integer)};
@@ -57,6 +70,16 @@ Status Placement::Open(Replicas& replicas, std::string model, const Patience& pa
     for (const auto& [address, version] : holders) ++placement->groups_[GroupOf(name)][address];
   }
   opened = placement;
+  return {};
+}
+
+Status Placement::Reread(Replicas& replicas, const Patience& patience) {
+  Replicas::Members servers;
+  BLOCKGEMM_TRY(replicas.Resolve(patience, servers));
+  Directory fresh;
+  BLOCKGEMM_TRY(ReadAll(servers, patience, fresh));
+  const std::lock_guard lock(mutex_);
+  directory_ = std::move(fresh);
   return {};
 }
 

@@ -34,6 +34,9 @@ class Placement {
   // `bytes` need only be roughly what all the matrices take on a device.
   std::vector<Piece> Place(const std::string& name, int64_t matrices, int64_t bytes);
 
+  // Reads again what the servers have, since other updates may have been committed meanwhile.
+  Status Reread(Replicas& replicas, const Patience& patience);
+
   // What one server is to commit. A weight that was not placed stays where it is, and so do the
   // model's others with `keep_others`.
   Status ListFor(const std::string& address, const std::vector<ListedWeight>& weights,

@@ -70,6 +70,10 @@ Status Router::Route(const Directory& directory, const Request& request, const O
   if (request.kind == Kind::kFfn) {
     BLOCKGEMM_TRY(LookUp(directory, request, kSecondWeight, second));
     if (!first.shards.empty() && !second.shards.empty()) {
+      if (!first.pinned && !second.pinned) {
+        BLOCKGEMM_TRY(
+            directory.CheckOneVersion({first.name, first.version}, {second.name, second.version}));
+      }
       return CallShards(directory, first, second, request, out, patience, reply);
     }
   }

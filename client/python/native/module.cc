@@ -306,6 +306,7 @@ PyObject* CreateModule() {
                                  Define<CallIn>("call_in"),
                                  Define<OpenPlacement>("open_placement"),
                                  Define<Place>("place"),
+                                 Define<Reread>("reread"),
                                  Define<ListFor>("list_for"),
                                  PyMethodDef{}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "blockgemm._core", nullptr, -1,

@@ -43,6 +43,14 @@ PyObject* Place(PyObject* placement, PyObject* name, PyObject* matrices, PyObjec
   });
 }
 
+PyObject* Reread(PyObject* placement, PyObject* replicas, PyObject* timeout) {
+  Placement& plan = *Handle<Placement>::Unwrap(placement);
+  core::Replicas& servers = *Handle<core::Replicas>::Unwrap(replicas);
+  const core::Patience patience = PatienceOf(timeout);
+  Check(WithoutGil([&] { return plan.Reread(servers, patience); }));
+  return Py_NewRef(Py_None);
+}
+
 PyObject* ListFor(PyObject* placement, PyObject* address, PyObject* versions,
                   PyObject* keep_others) {
   std::vector<core::ListedWeight> weights;

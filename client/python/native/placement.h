@@ -7,6 +7,7 @@ namespace blockgemm::python {
 
 PyObject* OpenPlacement(PyObject* replicas, PyObject* model, PyObject* timeout);
 PyObject* Place(PyObject* placement, PyObject* name, PyObject* matrices, PyObject* bytes);
+PyObject* Reread(PyObject* placement, PyObject* replicas, PyObject* timeout);
 PyObject* ListFor(PyObject* placement, PyObject* address, PyObject* versions,
                   PyObject* keep_others);
 

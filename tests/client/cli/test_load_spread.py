@@ -3,6 +3,7 @@
 import contextlib
 import re
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,3 +107,9 @@ def test_the_other_commands_take_copies(start, run, load, tmp_path):
     assert NAMES[1] not in run(servers, "list")
     run(servers, "delete", "--model", "my_moe")
     assert sum(server.metric("blockgemm_weights") for server in servers) == 0
+
+
+def test_two_addresses_of_one_server_are_refused(server, client, load):
+    alias = SimpleNamespace(address=server.address.replace("127.0.0.1", "localhost"))
+    assert "are one server" in load([server, alias], copies=1, fails=True)
+    assert client.list() == []

@@ -99,6 +99,26 @@ TEST_F(ThreeServers, AStackIsOneWeightThatAnswersAsOnOneServer) {
   EXPECT_THAT(client_.Delete("gate_up"), IsError(StatusCode::kNotFound));
 }
 
+TEST_F(ThreeServers, ADeleteThatMissesAServerSparesTheOtherWeights) {
+  const Client client = Connect(1);
+  const auto update = Must(client.UpdateModel("m"));
+  for (const UploadRequest& stack : stacks_) Must(update->Upload(stack));
+  Must(update->Commit());
+  hosts_[2].server.reset();
+  EXPECT_THAT(client.Delete("down"), IsError(StatusCode::kUnavailable));
+  EXPECT_EQ(Must(hosts_[0].client.List("gate_up")).size(), 1);
+}
+
+TEST_F(ThreeServers, KeepOthersKeepsWhatWasCommittedMeanwhile) {
+  std::array<std::unique_ptr<ModelUpdate>, 2> updates;
+  for (size_t i = 0; i < updates.size(); ++i) {
+    updates[i] = Must(client_.UpdateModel("m"));
+    Must(updates[i]->Upload(stacks_[i]));
+  }
+  for (const auto& update : updates) Must(update->Commit({.keep_others = true}));
+  EXPECT_EQ(Must(client_.HoldModel("m"))->weights.size(), 2);
+}
+
 TEST_F(ThreeServers, AHolderKeepsItsVersionOfEveryShard) {
   const auto update = Must(client_.UpdateModel("m"));
   for (const UploadRequest& stack : stacks_) Must(update->Upload(stack));

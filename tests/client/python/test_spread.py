@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -260,6 +262,74 @@ def test_replacing_keeping_and_deleting_leave_no_shard_behind(spread, servers, f
     spread.delete("down")
     assert spread.models() == []
     assert [names_on(server) for server in servers] == [[], [], []]
+
+
+def test_keep_others_keeps_what_was_committed_meanwhile(spread):
+    with spread.update("m") as model:
+        model.upload("replaced", normal(6, 8, 32), format="mxfp4")
+    with spread.update("m", keep_others=True) as slow:
+        slow.upload("slow", normal(6, 8, 32), format="mxfp4")
+        with spread.update("m", keep_others=True) as quick:
+            for name in ("added", "replaced"):
+                quick.upload(name, normal(6, 8, 32, seed=1), format="mxfp4")
+    assert slow.info.whole
+    assert slow.info.weights == quick.info.weights | {"slow": spread.get("slow").version}
+
+
+def test_a_server_without_a_share_forgets_an_emptied_model(spread):
+    spread.upload("w", normal(8, 32), format="mxfp4")
+    spread.delete("w")
+    assert spread.models() == []
+
+
+def test_a_delete_that_misses_a_server_spares_the_other_weights(start_three, fails):
+    servers = start_three()
+    with blockgemm.Client(addresses(servers), copies=1) as spread:
+        with spread.update("m") as model:
+            LAYER.upload(model)
+        servers[2].close()
+        with fails("UNAVAILABLE"):
+            spread.delete("down")
+    assert all(any("gate_up" in name for name in names_on(server)) for server in servers[:2])
+
+
+@pytest.fixture
+def half_committed(start_server, tmp_path):
+    """A client of two servers, of which the second has missed an update.
+
+    That changed gate_up in the first one's experts, and down in the second one's.
+    """
+    with start_server() as ahead:
+        address = f"unix:{tmp_path}/socket"
+        flags = ["--listen", address, "--store"]
+        with (
+            start_server(*flags, tmp_path / "store"),
+            blockgemm.Client([ahead.address, address], copies=1) as spread,
+        ):
+            with spread.update("m") as model:
+                LAYER.upload(model)
+            shutil.copytree(tmp_path / "store", tmp_path / "old")
+            first = 0 if "down/experts.0-3" in names_on(ahead) else 4
+            newer = copy.deepcopy(LAYER)
+            newer.biases["gate_up"][first] += 1
+            newer.biases["down"][4 - first] += 1
+            with spread.update("m") as model:
+                newer.upload(model)
+        with (
+            start_server(*flags, tmp_path / "old"),
+            blockgemm.Client([ahead.address, address], copies=1) as spread,
+        ):
+            yield spread
+
+
+def test_no_call_pairs_the_stacks_of_two_updates(half_committed, fails):
+    with fails("FAILED_PRECONDITION", 'two versions of the model "m"'):
+        half_committed.ffn(*NAMES, X, **ROUTING)
+
+
+def test_a_delete_after_a_missed_commit_spares_the_other_weights(half_committed):
+    half_committed.delete("down")
+    assert [each.name for each in half_committed.list()] == ["gate_up"]
 
 
 def test_no_call_mixes_the_shards_of_two_updates(spread, servers):

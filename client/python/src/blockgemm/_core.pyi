@@ -73,13 +73,14 @@ def call_in(
     """The reply, and Y's offset and size. The first `reserved` bytes are left alone."""
 
 def open_placement(replicas: Replicas, model: str, timeout: float | None, /) -> Placement:
-    """This and the next two are client/core/spread/placement.h."""
+    """This and the next three are client/core/spread/placement.h."""
 
 def place(
     placement: Placement, name: str, matrices: int, size: int, /
 ) -> list[tuple[str, int, int, list[str]]]:
     """Each piece's name, its first matrix, how many it has, and its servers."""
 
+def reread(placement: Placement, replicas: Replicas, timeout: float | None, /) -> None: ...
 def list_for(
     placement: Placement, address: str, versions: dict[str, str], keep_others: bool, /
 ) -> list[tuple[str, str, str, bool]]:

@@ -171,6 +171,8 @@ class Models(Management):
             send({address: [pb.UpdateModelRequest(begin=begin)] for address in dialogues})
             with self._uploads:
                 yield update
+            if placement is not None:
+                placement.reread(timeout)
             send({address: update._steps_for(address, keep_others) for address in dialogues})
             self._settle()
             last = send({address: [pb.UpdateModelRequest(commit=commit)] for address in dialogues})

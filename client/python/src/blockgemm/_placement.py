@@ -43,6 +43,9 @@ class Placement:
         shards = [infos[index] for index in sorted(infos)]
         return _shards.join_shards(name, shards) if shards[1:] else shards[0]
 
+    def reread(self, timeout: float | None) -> None:
+        self._core.reread(self._handle, self._replicas.handle, bounded(timeout))
+
     def list_for(
         self, address: str, versions: Mapping[str, str], keep_others: bool
     ) -> list[pb.ModelWeight]:

@@ -13,6 +13,7 @@ from blockgemm._models import Models
 from blockgemm._options import text
 from blockgemm._results import ModelInfo, WeightInfo
 from blockgemm._upload import Upload
+from blockgemm.v1 import blockgemm_pb2 as pb
 
 
 class Spread(Models):
@@ -47,15 +48,23 @@ class Spread(Models):
 
     def delete(self, name: str, *, timeout: float | None = None) -> None:
         owners = self._owners(name, timeout) if self._copies else []
-        shards = {each for m in owners for each, _ in _shards.shards_in(name, m.weights[name])}
-        if emptied := [m.name for m in owners if m.weights.keys() <= {name, *m.missing}]:
-            self.delete_model(emptied[0], timeout=timeout)
-        elif not shards:
+        if not owners:
             super().delete(name, timeout=timeout)
-        else:
-            for piece in [name, *sorted(shards)]:
-                with _unless_absent():
-                    super().delete(piece, timeout=timeout)
+            return
+        shards = {each for m in owners for each, _ in _shards.shards_in(name, m.weights[name])}
+        for piece in [name, *sorted(shards)]:
+            with _unless_absent():
+                super().delete(piece, timeout=timeout)
+        with _unless_absent():
+            self._delete_if_empty(owners[0].name, timeout)
+
+    def _delete_if_empty(self, model: str, timeout: float | None) -> None:
+        """A server that had no share of a model still lists it after its last weight has gone."""
+        request = pb.GetModelRequest(name=model)
+        listed, failures = self._replicas.every(lambda each: each.ask("GetModel", request, timeout))
+        all_answered = all(error.code == StatusCode.NOT_FOUND for error in failures.values())
+        if all_answered and listed and not any(each.device_bytes for each in listed.values()):
+            self.delete_model(model, timeout=timeout)
 
     def _upload(self, upload: Upload, timeout: float | None) -> WeightInfo:
         """With `copies`, an update of the model that has the weight, or of one with its name."""
