@@ -47,6 +47,8 @@ class NpyFiles {
   absl::StatusOr<QuantizedTensor> Quantized(const std::string& path, const QuantizedFlags& flags,
                                             bool is_weight);
 
+  const std::vector<checkpoint::MappedFile>& files() const { return files_; }
+
  private:
   Bytes Read(const checkpoint::TensorView& tensor, checkpoint::Scalar type);
   absl::Status ReadScales(const std::string& path, int64_t rows, QuantizedTensor& tensor);

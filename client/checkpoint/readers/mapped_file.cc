@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "base/descriptor.h"
@@ -22,7 +23,18 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
 
   absl::StatusOr<Mapping> pages = Mapping::ReadOnly(file.get(), info.st_size);
   if (!pages.ok()) return InFile(path, pages.status());
-  return MappedFile(*std::move(pages));
+  return MappedFile(*std::move(pages), path, info);
+}
+
+absl::Status MappedFile::CheckUnchanged() const {
+  struct stat now {};
+  const bool is_same_file = stat(path_.c_str(), &now) == 0 && now.st_dev == opened_.st_dev &&
+                            now.st_ino == opened_.st_ino;
+  const auto stamp = [](const struct stat& info) {
+    return std::tuple(info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec);
+  };
+  if (!is_same_file || stamp(now) == stamp(opened_)) return absl::OkStatus();
+  return InFile(path_, absl::AbortedError("it was written to while it was read; load it again"));
 }
 
 absl::Status InFile(const std::filesystem::path& path, const absl::Status& status) {

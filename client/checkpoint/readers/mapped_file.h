@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <filesystem>
 #include <string_view>
 #include <utility>
@@ -18,10 +20,16 @@ class MappedFile {
     return {reinterpret_cast<const char*>(pages_.bytes().data()), pages_.bytes().size()};
   }
 
+  // The bytes follow writes to the file, though not its replacement by another.
+  absl::Status CheckUnchanged() const;
+
  private:
-  explicit MappedFile(Mapping pages) : pages_(std::move(pages)) {}
+  MappedFile(Mapping pages, std::filesystem::path path, const struct stat& opened)
+      : pages_(std::move(pages)), path_(std::move(path)), opened_(opened) {}
 
   Mapping pages_;
+  std::filesystem::path path_;
+  struct stat opened_;
 };
 
 // Puts the path in front of a failure's message.

@@ -27,9 +27,10 @@ using checkpoint::Checkpoint;
 using checkpoint::Layer;
 using checkpoint::Plan;
 
-absl::Status Send(const std::vector<PlannedWeight>& weights, const LoadFlags& flags) {
+absl::Status Send(const std::vector<PlannedWeight>& weights, const LoadFlags& flags,
+                  absl::Span<const checkpoint::MappedFile> sources) {
   if (flags.dry_run) return absl::OkStatus();
-  return LoadServers(flags, weights);
+  return LoadServers(flags, weights, sources);
 }
 
 Layer PieceOf(const Layer& layer, const core::Piece& piece) {
@@ -161,7 +162,7 @@ absl::Status LoadLayers(Checkpoint& source, const LoadFlags& flags) {
     bytes += UploadBytes(layer);
   }
   const absl::Time start = absl::Now();
-  BLOCKGEMM_RETURN_IF_ERROR(Send(weights, flags));
+  BLOCKGEMM_RETURN_IF_ERROR(Send(weights, flags, source.files));
   const absl::Duration elapsed = absl::Now() - start;
   PrintLayers(plan.layers, options.batch_invariant);
   PrintSkipped(plan.skipped);
@@ -187,7 +188,7 @@ absl::Status LoadCodes(const std::string& name, const LoadFlags& flags) {
   }
   const absl::Time start = absl::Now();
   const int64_t bytes = std::ssize(weight.data) + std::ssize(weight.scales);
-  BLOCKGEMM_RETURN_IF_ERROR(Send({PlanOf(request)}, flags));
+  BLOCKGEMM_RETURN_IF_ERROR(Send({PlanOf(request)}, flags, files.files()));
   Print({{"NAME", "FORMAT", "SHAPE"},
          {name, std::string(NameOf(weight.format)), absl::StrJoin(weight.shape, "x")}});
   PrintTotal(flags, 1, bytes, absl::Now() - start);

@@ -4,6 +4,7 @@
 #include <set>
 #include <string_view>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 
@@ -51,7 +52,7 @@ absl::Status ModelLoad::Stage() {
   if (absl::IsUnimplemented(status)) {
     has_models_ = false;
     why_singly_ = "its release has no models";
-  } else if (absl::IsResourceExhausted(status) && FitsSingly().value_or(false)) {
+  } else if (absl::IsResourceExhausted(status) && FitsSingly(status).value_or(false)) {
     why_singly_ = absl::StrFormat("it has no room for both versions (%s)", status.message());
     transfer_.SendOneAtATime();
   }
@@ -59,7 +60,7 @@ absl::Status ModelLoad::Stage() {
 }
 
 // The old version is lost by trying, so what is bound to fail is not tried.
-absl::StatusOr<bool> ModelLoad::FitsSingly() const {
+absl::StatusOr<bool> ModelLoad::FitsSingly(const absl::Status& refusal) const {
   std::set<std::string_view> replaced = NamesOf(transfer_.weights());
   BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<ModelInfo> models, client_.ListModels());
   for (const ModelInfo& model : models) {
@@ -75,12 +76,15 @@ absl::StatusOr<bool> ModelLoad::FitsSingly() const {
   freed -= previous_.mapped_bytes;
 
   BLOCKGEMM_ASSIGN_OR_RETURN(const ServerInfo server, client_.Info());
-  int64_t needed = server.weight_bytes - freed;
+  int64_t growth = -freed;
   for (const PendingWeight& weight : transfer_.weights()) {
     if (weight.bytes > server.limits.max_upload_bytes) return false;
-    needed += weight.code_bytes;
+    growth += weight.code_bytes;
   }
-  return freed > 0 && needed <= server.limits.max_weight_bytes;
+  // How much room is left on a full disk, or on a device that others use too, is not known.
+  const bool room_is_known = absl::StrContains(refusal.message(), "max_weight_bytes");
+  const int64_t room = room_is_known ? server.limits.max_weight_bytes - server.weight_bytes : 0;
+  return freed > 0 && growth <= room;
 }
 
 absl::Status ModelLoad::ReplaceIfUnstaged() {

@@ -33,6 +33,8 @@ class ModelLoad {
 
   // Any thread may ask.
   State state() const { return state_; }
+  // As `Stage` found it.
+  const ModelInfo& previous() const { return previous_; }
   // Empty on a server from before models.
   const std::string& version() const { return version_; }
 
@@ -40,7 +42,7 @@ class ModelLoad {
   absl::Status Begin();
   absl::Status StageOnce();
   // Whether replacing the weights one by one might fit, where both versions did not.
-  absl::StatusOr<bool> FitsSingly() const;
+  absl::StatusOr<bool> FitsSingly(const absl::Status& refusal) const;
   absl::Status CommitOnce(const std::vector<ModelWeight>& weights, const std::string& fingerprint);
 
   const Client client_;

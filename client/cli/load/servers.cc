@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
@@ -22,6 +23,8 @@
 
 namespace blockgemm::cli {
 namespace {
+
+using Sources = absl::Span<const checkpoint::MappedFile>;
 
 // A server that has never answered is more likely mistyped than restarting.
 constexpr absl::Duration kPatienceAtStart = absl::Seconds(5);
@@ -137,9 +140,20 @@ std::string CheckpointFingerprint(const std::vector<ModelWeight>& weights) {
   return FingerprintOf(lines);
 }
 
-absl::Status LoadModel(std::deque<Target>& targets, ProgressBar& bar) {
+// Otherwise a weight's fingerprint might not be that of the bytes that were sent.
+absl::Status CheckUnchanged(std::deque<Target>& targets, Sources sources) {
+  absl::Status status;
+  for (const checkpoint::MappedFile& file : sources) status.Update(file.CheckUnchanged());
+  return status.ok() ? status : OnEach(targets, [&](Target& /*each*/) { return status; });
+}
+
+absl::Status LoadModel(std::deque<Target>& targets, Sources sources, ProgressBar& bar) {
   BLOCKGEMM_RETURN_IF_ERROR(OnEach(targets, [](Target& each) { return each.model->Stage(); }));
+  std::set<std::string> removed;
   for (const Target& target : targets) {
+    for (const ModelWeight& old : target.model->previous().weights) {
+      removed.emplace(core::StackOf(old.name));
+    }
     if (target.model->why_singly().empty()) continue;
     bar.Say(absl::StrFormat("%s: replacing weight by weight, since %s", target.address,
                             target.model->why_singly()));
@@ -147,6 +161,7 @@ absl::Status LoadModel(std::deque<Target>& targets, ProgressBar& bar) {
   BLOCKGEMM_RETURN_IF_ERROR(
       OnEach(targets, [](Target& each) { return each.model->ReplaceIfUnstaged(); }));
   BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<ModelWeight> weights, AllWeights(targets));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckUnchanged(targets, sources));
   const std::string fingerprint = CheckpointFingerprint(weights);
   BLOCKGEMM_RETURN_IF_ERROR(
       OnEach(targets, [&](Target& each) { return each.model->Commit(weights, fingerprint); }));
@@ -156,12 +171,18 @@ absl::Status LoadModel(std::deque<Target>& targets, ProgressBar& bar) {
                             target.address, target.model->version(), target.transfer->skipped(),
                             target.transfer->weights().size()));
   }
+  for (const ModelWeight& weight : weights) removed.erase(std::string(core::StackOf(weight.name)));
+  if (!removed.empty()) {
+    bar.Say(absl::StrFormat("Removed %d of the previous version's weights, such as %s",
+                            removed.size(), *removed.begin()));
+  }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status LoadServers(const LoadFlags& flags, const std::vector<PlannedWeight>& weights) {
+absl::Status LoadServers(const LoadFlags& flags, const std::vector<PlannedWeight>& weights,
+                         Sources sources) {
   const absl::Duration patience = absl::Seconds(flags.retry_seconds);
   BLOCKGEMM_ASSIGN_OR_RETURN(const std::vector<OneServer> servers, flags.server.ConnectToEach());
   std::deque<Target> targets(servers.begin(), servers.end());
@@ -193,8 +214,10 @@ absl::Status LoadServers(const LoadFlags& flags, const std::vector<PlannedWeight
           target.transfer->done(), target.transfer->weights().size(), target.address);
     }
   });
-  if (!flags.model.empty()) return LoadModel(targets, bar);
-  return OnEach(targets, [](Target& each) { return each.transfer->SendSingly(); });
+  if (!flags.model.empty()) return LoadModel(targets, sources, bar);
+  BLOCKGEMM_RETURN_IF_ERROR(
+      OnEach(targets, [](Target& each) { return each.transfer->SendSingly(); }));
+  return CheckUnchanged(targets, sources);
 }
 
 }  // namespace blockgemm::cli

@@ -50,7 +50,9 @@ def test_a_load_replaces_the_model_and_sends_only_what_changed(load, server, cli
     assert server.metric("blockgemm_transferred_bytes_total") == received
     assert client.models() == [first]
 
-    assert "it had 1 of its 3" in load({"a": 1, "b": 2, "d": 2})
+    said = load({"a": 1, "b": 2, "d": 2})
+    assert "it had 1 of its 3" in said
+    assert "Removed 1 of the previous version's weights, such as c" in said
     assert served(server.address) == {"a": 1, "b": 2, "d": 2}
     assert client.models()[0].fingerprint != first.fingerprint
     client.upload("a", np.zeros((N, K), "f4"), format="mxfp8")

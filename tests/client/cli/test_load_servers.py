@@ -1,11 +1,13 @@
 """`load` against servers that are busy, absent, frozen or restarting."""
 
+import os
 import signal
 import socket
 import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -138,3 +140,20 @@ def test_what_a_restart_lost_is_loaded_again(start_server, load, tmp_path_factor
     with start_server(*flags) as second:
         assert message_of(process) == ""
         assert held(second) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--model", "m"]])
+def test_a_checkpoint_that_is_written_to_meanwhile_is_reported(start_server, load, tmp_path, flags):
+    with start_server() as frozen:
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            process = load(frozen.address, *flags)
+            file = tmp_path / "model.safetensors"
+            wait_until(lambda: str(file) in Path(f"/proc/{process.pid}/maps").read_text())
+            with file.open("r+b") as writer:
+                writer.seek(-4, os.SEEK_END)
+                writer.write(bytes(4))
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+        assert "model.safetensors: it was written to while it was read" in message_of(process)
+        assert held(frozen) == ([] if flags else ["a", "b", "c"])

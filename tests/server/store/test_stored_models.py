@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+from checkpoints import write_model
 
 import blockgemm
 
@@ -176,3 +178,20 @@ def test_a_full_disk_changes_nothing_and_leaks_nothing(small_disk_server, fails)
         assert small_disk_server.metric("blockgemm_weight_bytes") == used
         commit(client, 3, (8, 1024))  # What the failures wrote would not leave room for this.
         assert version_served(client) == 3
+
+
+def test_load_does_not_give_up_a_model_for_one_that_the_disk_cannot_hold(
+    small_disk_server, bin_dir, tmp_path
+):
+    def load(count):
+        weight = np.full((64, 1024), count, np.float32)
+        write_model(tmp_path / "model", {f"w{index}.weight": weight for index in range(count)})
+        command = [bin_dir / "blockgemm", "-s", small_disk_server.address, "load", "model"]
+        flags = ["--model", "m", "-f", "mxfp8"]
+        return subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True)
+
+    assert load(5).returncode == 0
+    assert "nothing was changed on it" in load(9).stderr
+    said = load(4)
+    assert "replacing weight by weight" in said.stdout + said.stderr
+    assert said.returncode == 0
