@@ -8,7 +8,8 @@ namespace blockgemm::core {
 Status Stream::Open(const Patience& patience) {
   BLOCKGEMM_TRY(server_->Connect(patience, rpc_));
   rpc_->Start(std::string(kServicePath) + "GemmStream", Clock::time_point::max(),
-              Inbox(std::bind_front(&Stream::TakeOutput, this), std::nullopt), /*duplex=*/true);
+              Inbox(std::bind_front(&Stream::TakeOutput, this), std::nullopt, backlog_),
+              /*duplex=*/true);
   rpc_->Tend();
   return {};
 }

@@ -15,7 +15,8 @@ namespace blockgemm::core {
 // One thread may send while another receives. Destroying it cancels what is left.
 class Stream {
  public:
-  explicit Stream(std::shared_ptr<Server> server) : server_(std::move(server)) {}
+  explicit Stream(std::shared_ptr<Server> server, Backlog backlog = Backlog::kFlowControl)
+      : server_(std::move(server)), backlog_(backlog) {}
 
   // The rest needs this to have succeeded. `patience` is for connecting, not for the stream.
   Status Open(const Patience& patience);
@@ -33,6 +34,7 @@ class Stream {
   Output TakeOutput(uint64_t id);
 
   const std::shared_ptr<Server> server_;
+  const Backlog backlog_;
   uint64_t next_id_ = 0;
   std::mutex mutex_;
   std::unordered_map<uint64_t, Output> outputs_;

@@ -69,6 +69,8 @@ bool RegionChannel::Submit(std::string_view request) {
   if (request.size() > shared.request.size() || !Answered()) return false;
   request.copy(shared.request.data(), request.size());
   shared.request_bytes.store(static_cast<uint32_t>(request.size()), std::memory_order_relaxed);
+  // Otherwise an old cancellation would strike again once the sequence has wrapped around.
+  shared.cancelled.store(sequence_, std::memory_order_relaxed);
   shared.submitted.store(++sequence_);
   if (shared.server_asleep.load() != 0) send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
   return true;

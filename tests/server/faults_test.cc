@@ -119,6 +119,21 @@ TEST_F(Stalled, UnaryReplyThatIsNotReadGivesItsMemoryBack) {
   host_.AwaitIdle();
 }
 
+// The replies are twice what flow control lets through, so some wait at the server throughout.
+TEST(SlowReader, IsNotTakenForStalled) {
+  constexpr int kCalls = 256;
+  const TestServer host({.stall_timeout = absl::Seconds(5)});
+  host.UploadOnes("w", 1 << 16, 1);
+  const Constant x(1, 1, 6);
+  const auto stream = host.client.OpenStream();
+  for (int i = 0; i < kCalls; ++i) Must(stream->Send(x.On("w")));
+  for (int i = 0; i < kCalls; ++i) {
+    const std::optional<GemmStream::Reply> reply = stream->Receive();
+    ASSERT_TRUE(reply && reply->result.ok()) << i;
+    if (i < kCalls / 2) absl::SleepFor(absl::Milliseconds(70));
+  }
+}
+
 TEST(Overload, IsRefusedWhileTheDeviceIsStillBusyAndAcceptedCallsStayRight) {
   constexpr int kCapacity = 4;
   TestServer host({.max_in_flight_bytes = kCapacity * kMiB + kMiB / 2});

@@ -15,6 +15,9 @@
 
 namespace blockgemm::core {
 
+// What bounds the replies that have come and are not yet taken.
+enum class Backlog : uint8_t { kFlowControl, kCaller };
+
 class Inbox {
  public:
   using OutputOf = std::function<Output(uint64_t id)>;
@@ -22,8 +25,8 @@ class Inbox {
   // For messages that hold no tensor.
   Inbox() = default;
   // For replies to calls. That of a `unary` call is made into a GemmStreamResponse too.
-  Inbox(OutputOf output_of, std::optional<Kind> unary)
-      : output_of_(std::move(output_of)), unary_(unary) {}
+  Inbox(OutputOf output_of, std::optional<Kind> unary, Backlog backlog = Backlog::kFlowControl)
+      : output_of_(std::move(output_of)), unary_(unary), backlog_(backlog) {}
 
   // Bytes that already lie at the start of `awaited()` are not copied.
   Status Feed(Bytes bytes);
@@ -33,6 +36,8 @@ class Inbox {
   bool expects_calls() const { return output_of_ != nullptr; }
   bool within_message() const { return !prefix_.empty(); }
   bool empty() const { return whole_.empty(); }
+  // Whether the server is to get no room for what arrives now.
+  bool holds_back() const { return backlog_ == Backlog::kFlowControl && !empty(); }
   Reply Take();
 
  private:
@@ -41,6 +46,7 @@ class Inbox {
 
   OutputOf output_of_;
   std::optional<Kind> unary_;
+  Backlog backlog_ = Backlog::kFlowControl;
   std::deque<Reply> whole_;
 
   std::string prefix_;  // gRPC's five bytes before each message.

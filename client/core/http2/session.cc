@@ -93,11 +93,7 @@ struct Session::Callbacks {
     nghttp2_session_consume_connection(http, size);
     if (stream != self.stream_ || self.outcome_ || self.http_status_ != 200) return 0;
     self.frame_left_ -= std::min(self.frame_left_, size);
-    // While a whole message waits for the caller, the server gets no room for more.
-    self.uncredited_ += size;
-    if (self.inbox_.empty()) {
-      nghttp2_session_consume_stream(http, stream, std::exchange(self.uncredited_, 0));
-    }
+    if (self.inbox_.holds_back()) self.held_ += size;
     if (Status status = self.inbox_.Feed({bytes, size}); !status.ok()) self.End(std::move(status));
     return 0;
   }
@@ -195,7 +191,7 @@ void Session::Start(std::string_view path, Clock::time_point deadline, Inbox inb
   lost_ = broken_.has_value();
   if (broken_) return;
   closing_ = false;
-  uncredited_ = 0;
+  held_ = 0;
   http_status_ = 0;
   grpc_status_.reset();
   grpc_message_.clear();
@@ -231,11 +227,21 @@ void Session::CloseSend() {
 
 Reply Session::Take() {
   Reply reply = inbox_.Take();
-  if (inbox_.empty() && uncredited_ > 0 && !outcome_) {
-    nghttp2_session_consume_stream(http_, stream_, std::exchange(uncredited_, 0));
+  if (held_ > 0 && !outcome_) {
+    held_ -= inbox_.empty() ? held_ : std::min(held_, reply.message.size() + reply.y.size());
     Flush();
   }
   return reply;
+}
+
+// nghttp2 would wait until half the window has been read, and by then the server would have taken a
+// slow reader for stalled.
+void Session::Credit() {
+  if (stream_ == 0 || outcome_) return;
+  const int32_t used = nghttp2_session_get_stream_effective_recv_data_length(http_, stream_);
+  if (std::cmp_less(used, kWindowBytes / 2) || std::cmp_less_equal(used, held_)) return;
+  nghttp2_submit_window_update(http_, NGHTTP2_FLAG_NONE, stream_,
+                               used - static_cast<int32_t>(held_));
 }
 
 void Session::Cancel() {
@@ -285,6 +291,7 @@ bool Session::Pump(bool receive) {
 
 void Session::Flush() {
   if (broken_) return;
+  Credit();
   if (const int error = nghttp2_session_send(http_); error != 0) {
     return Break(Unavailable(nghttp2_strerror(error)));
   }

@@ -59,6 +59,7 @@ class Session {
   struct Callbacks;
 
   bool ReceiveAll();
+  void Credit();
   void Flush();
   void End(Status status);
   void Abandon();
@@ -81,7 +82,7 @@ class Session {
   bool closing_ = false;
   Inbox inbox_;
   size_t frame_left_ = 0;  // Of the data that is arriving.
-  size_t uncredited_ = 0;
+  size_t held_ = 0;        // Bytes that wait behind a whole message, and leave the server no room.
   int http_status_ = 0;
   std::optional<Code> grpc_status_;
   std::string grpc_message_;

@@ -199,7 +199,9 @@ PyObject* CloseDialogue(PyObject* handle, PyObject* timeout) {
 }
 
 PyObject* OpenStream(PyObject* handle, PyObject* timeout) {
-  const auto stream = std::make_shared<Stream>(Handle<Server>::Unwrap(handle));
+  // _stream.py's window bounds the replies, so a caller that pauses does not stall the server.
+  const auto stream =
+      std::make_shared<Stream>(Handle<Server>::Unwrap(handle), core::Backlog::kCaller);
   const Patience patience = PatienceOf(timeout);
   Check(WithoutGil([&] { return stream->Open(patience); }));
   return Handle<Stream>::Wrap(stream);

@@ -126,3 +126,17 @@ def test_a_frozen_server_times_out_and_a_dead_one_is_unavailable(start_server, f
         threading.Timer(0.1, server.process.kill).start()
         with fails("UNAVAILABLE"):
             next(client.stream("w", [X]))
+
+
+def test_a_caller_that_pauses_is_neither_stalled_nor_timed_out(start_server):
+    """Its window holds 64 MiB of replies, which is more than gRPC's flow control lets through."""
+    w, x = np.ones((4096, 32), np.float32), np.ones((256, 32), np.float32)
+    with (
+        start_server("--stall-seconds", "10") as server,
+        blockgemm.Client(server.address) as client,
+    ):
+        client.upload("w", w, format="mxfp4")
+        outputs = client.stream("w", [x] * 20, timeout=12)
+        first = next(outputs)
+        time.sleep(13)
+        assert sum((y == 32).all() for y in itertools.chain([first], outputs)) == 20

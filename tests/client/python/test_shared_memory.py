@@ -99,7 +99,7 @@ def test_without_the_native_piece_calls_go_over_grpc(server, client, without_nat
 def test_a_forked_child_connects_anew_and_leaves_its_parents_region_alone(shm_client, fails):
     shm_client.upload("w", W, format="mxfp4")
     call = shm_client.in_place("w", X)
-    shm_client.gemm("w", X)
+    shm_client.submit("w", X).result()
     if (child := os.fork()) == 0:
         status = 1
         try:
@@ -108,6 +108,7 @@ def test_a_forked_child_connects_anew_and_leaves_its_parents_region_alone(shm_cl
             with fails("UNAVAILABLE", "fork"):
                 call.x[...] = -X
             assert_close(shm_client.gemm("w", -X, timeout=60), product(-X, W, "mxfp4"))
+            assert_close(shm_client.submit("w", X).result(60).output, product(X, W, "mxfp4"))
             status = 0
         finally:
             os._exit(status)

@@ -105,6 +105,9 @@ class Call(abc.ABC):
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)
 
+    def restart_timeout(self) -> None:
+        self._set_timeout(self._timeout)
+
     def copy_operands(self) -> None:
         """Frees the caller's arrays for reuse."""
         self.operands = [each._replace(values=each.values.copy()) for each in self.operands]
@@ -140,7 +143,7 @@ class Call(abc.ABC):
         return _arrays.like(y, self._x) if self._out is None else _arrays.fill(self._out, y)
 
     def _set_timeout(self, timeout: float | None) -> None:
-        seconds = None if timeout is None else bounded(timeout)
+        self._timeout = seconds = None if timeout is None else bounded(timeout)
         self._deadline = None if seconds is None else time.monotonic() + seconds
 
     def _add_operand(self, tensor: str, inline: str, span: str, values: NDArray[Any]) -> None:

@@ -1,3 +1,4 @@
+import os
 import threading
 import warnings
 import weakref
@@ -66,9 +67,14 @@ class Client(Spread):
                 warnings.warn(_NO_NATIVE_PIECE + "; calls will go over gRPC", RuntimeWarning, 2)
             self._shm = False
             self._replicas = GrpcioReplicas(address, Credentials(token, tls))
-        self._executor = ThreadPoolExecutor(_SUBMIT_THREADS, "blockgemm-submit")
         self._calls = RememberedCalls()
         self._holds = weakref.WeakSet()
+        self._start_in_this_process()
+        _all_clients.add(self)
+
+    def _start_in_this_process(self) -> None:
+        """A forked child has none of its parent's threads, and may inherit a lock that is held."""
+        self._executor = ThreadPoolExecutor(_SUBMIT_THREADS, "blockgemm-submit")
         self._uploads = LocalUploads()
         self._uploading = threading.Lock()
 
@@ -241,6 +247,17 @@ class Client(Spread):
             cause = "in_place needs shm=True" if _native.AVAILABLE else _NO_NATIVE_PIECE
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, cause)
         return InPlaceCall(self._replicas, call)
+
+
+_all_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+def _start_inherited() -> None:
+    for client in _all_clients:
+        client._start_in_this_process()
+
+
+os.register_at_fork(after_in_child=_start_inherited)
 
 
 def _check_in_place(x: Array, options: Mapping[str, Any]) -> None:

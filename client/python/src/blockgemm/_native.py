@@ -123,6 +123,8 @@ class NativePipe:
 
     def receive(self, call: Call) -> NDArray[Any]:
         stream = self._stream or self._opened(call)
+        if self._next not in self._early:
+            call.restart_timeout()  # Its reply may have been waiting for the caller.
         while self._next not in self._early:
             self._take_reply(stream, call.seconds_left())
         succeeded, answer = self._early.pop(self._next)
