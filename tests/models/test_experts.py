@@ -193,6 +193,14 @@ def test_the_id_that_means_no_expert_adds_nothing(client):
     assert_agree(experts(x, ids, p), original(x, ids % 4, p * (ids < 4)))
 
 
+def test_experts_with_a_hook_within_them_stay(client):
+    model = build("qwen3_moe")
+    model.get_submodule(EXPERTS).act_fn.register_forward_hook(lambda _, xs, y: -y)
+    with pytest.warns(RuntimeWarning, match="a module within it has a hook"):
+        remote.offload_experts(model, client, **WEIGHT_ONLY)
+    assert not isinstance(model.get_submodule(EXPERTS), remote.RemoteExperts)
+
+
 def test_mismatches_replacement_and_gradients_are_errors(client, fails):
     with fails("NOT_FOUND", "--fuse"):
         remote.offload_experts(build("qwen3_moe"), client)

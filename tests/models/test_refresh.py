@@ -5,6 +5,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import blockgemm
@@ -230,6 +231,23 @@ def test_a_refresh_that_fails_leaves_the_old_version(client, fails, placement):
     with fails("FAILED_PRECONDITION", "not whole"):
         attach(client)
     assert versions(network) == {1}
+
+
+def test_a_lost_call_for_a_bias_leaves_the_old_version(client, fails, monkeypatch):
+    commit(client, 1)
+    network = attach(client, placement="remote")
+    before = network.layers[1].bias.tolist()
+    commit(client, 3)
+
+    def lost(*_):
+        raise blockgemm.Error(grpc.StatusCode.UNAVAILABLE, "the connection was lost")
+
+    with monkeypatch.context() as patch, fails("UNAVAILABLE"):
+        patch.setattr("blockgemm._torch_remote.RemoteRoute.gemm", lost)
+        remote.refresh(network)
+    assert (versions(network), network.layers[1].bias.tolist()) == ({1}, before)
+    remote.refresh(network)
+    assert (versions(network), network.layers[1].bias.tolist()) == ({3}, [-5] * 8)
 
 
 def test_two_attachments_cannot_straddle_an_update(client, fails):

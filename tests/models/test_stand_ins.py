@@ -97,6 +97,27 @@ class ByHand(nn.Linear):
         return x @ self.weight.T + self.bias
 
 
+class ScaledByAttribute(nn.Linear):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__(32, 32)
+        self.scale = 0.5
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+class ScaledInEval(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 if self.training else 2)
+
+
+class InFloat32(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x.float(), self.weight.float(), self.bias.float())
+
+
 class Packed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -152,6 +173,9 @@ def hooked():
         (patched, "0", "forward is set on the instance"),
         (hooked, "0", "a hook reads the weight"),
         (functools.partial(Doubling, 32, 32), "0", "Doubling has a forward of its own"),
+        (ScaledByAttribute, "0", "a forward of its own"),
+        (functools.partial(ScaledInEval, 32, 32), "0", "a forward of its own"),
+        (functools.partial(InFloat32, 32, 32), "0", "a forward of its own"),
         (Packed, "0", "packed"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), "0", "computed"),
         (Reader, "0.proj", "Reader reads the weight"),
@@ -237,6 +261,8 @@ def test_a_copy_works_and_saving_warns(client):
     assert not torch.equal(twin(x), model(x))
     with pytest.warns(RuntimeWarning, match="lacks the weights"):
         model.state_dict()
+    with pytest.warns(RuntimeWarning, match="has no effect"):
+        model.load_state_dict(nn.Sequential(Mlp()).state_dict(), strict=False)
 
 
 def test_a_layer_with_two_names_stays_one(client):
@@ -325,6 +351,44 @@ def test_fused_layers_whose_inputs_differ(client, mode):
         assert torch.equal(model(x), exact(Overwriting())(x))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("hook", ["register_forward_pre_hook", "register_forward_hook"])
+def test_a_hook_that_writes_to_the_input_of_fused_layers(client, mode, hook):
+    def double(_, xs, *y):
+        xs[0].mul_(2)
+
+    original, x = exact(Attention()), sample(3, 32)
+    model = remote.offload(exact(Attention()), client, **EXACT, fuse="qkv")
+    for each in (model, original):
+        getattr(each.k_proj, hook)(double)
+    with mode():
+        assert torch.equal(model(x.clone()), original(x.clone()))
+
+
+def test_a_fused_weight_with_a_bias_that_no_layer_has_is_refused(client, fails):
+    remote.offload(Attention(), client, **EXACT, fuse="qkv")
+    model = Attention()
+    model.q_proj.bias = model.v_proj.bias = None
+    with fails("INVALID_ARGUMENT", "bias=True on the server"):
+        remote.offload(model, client)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+def test_a_traced_model_keeps_its_layers_apart(client):
+    model = exact(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)))
+    remote.offload(model, client, **EXACT)
+    x = sample(3, 32)
+    traced = torch.jit.trace(lambda x: model(x), x, check_trace=False)
+    for _ in range(3):  # It is optimized after its first runs.
+        assert torch.equal(traced(x), model(x))
+
+
+def test_a_hook_deep_within_a_fused_mlp_is_called(client):
+    model = remote.offload(exact(Mlp(nn.Sequential(nn.SiLU()))), client, **EXACT, fuse="mlp")
+    model.act[0].register_forward_hook(lambda _, xs, y: 0 * y)
+    assert torch.equal(model(sample(32)), model.down_proj.bias)
+
+
 def test_a_whole_mlp_is_one_call_until_something_hooks_into_it(client, calls):
     original, x = exact(Mlp()), sample(2, 3, 32)
     model = remote.offload(copy.deepcopy(original), client, **EXACT, fuse="mlp")
@@ -396,3 +460,30 @@ def test_peft_adapters(client, adapters_first, upload):
         assert_near(model(x), exact(Mlp())(x))
     with pytest.raises(RuntimeError, match="on a blockgemm server"):
         model.merge_adapter()
+
+
+@pytest.mark.parametrize("options", [{"bias": "lora_only"}, {"modules_to_save": ["down_proj"]}])
+def test_an_adapter_that_replaces_what_has_moved_is_refused(client, fails, tmp_path, options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["up_proj"], **options)
+    peft.get_peft_model(exact(Mlp()), config).save_pretrained(tmp_path)
+    model = remote.offload(exact(Mlp()), client, **EXACT)
+    with (
+        pytest.warns(RuntimeWarning, match="lacks the weights"),
+        fails("INVALID_ARGUMENT", "load the adapter before offloading"),
+    ):
+        peft.PeftModel.from_pretrained(model, tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"bias": "lora_only"}, {"init_lora_weights": "pissa"}])
+def test_attaching_spares_what_an_adapter_has_changed(client, options):
+    peft = pytest.importorskip("peft")
+    remote.offload(exact(Mlp()), client, **EXACT)
+    config = peft.LoraConfig(target_modules=["up_proj"], **options)
+    model, x = peft.get_peft_model(exact(Mlp()), config).eval(), sample(3, 32)
+    if "bias" in options:
+        model.up_proj.base_layer.bias.data += 1
+    expected = model(x)
+    with pytest.warns(RuntimeWarning, match="the adapter"):
+        remote.offload(model, client)
+    assert_near(model(x), expected)

@@ -94,3 +94,22 @@ def test_a_quantized_layer_never_stays_local(reference, cli, server, tmp_path, f
     config = plugin.BlockgemmConfig(server.address, exclude=["lm_head", "o_proj"])
     with fails("NOT_FOUND", "o_proj.weight_scale_inv is quantized, so it cannot stay local"):
         load(tmp_path / "fp8", quantization_config=config)
+
+
+@pytest.mark.parametrize(("exclude", "moved"), [(["experts"], 4), (["self_attn"], 1)])
+def test_one_kind_of_layer_may_be_excluded(reference, cli, server, tmp_path, exclude, moved):
+    cli("load", "dense", "-f", "fp8_block", "--fuse", "gate_up,experts")
+    config = plugin.BlockgemmConfig(server.address, exclude=["lm_head", *exclude])
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        model = load(tmp_path / "dense", quantization_config=config)
+    assert len(plugin.report(model).moved) == moved
+
+
+def test_what_has_no_effect_is_reported(reference, cli, server, tmp_path):
+    cli("load", "dense", "-f", "fp8_block", "--fuse", "gate_up,experts", "--include", "experts")
+    config = plugin.BlockgemmConfig(server.address, activation="none")
+    with (
+        pytest.warns(RuntimeWarning, match="the linear layers stay local"),
+        pytest.warns(RuntimeWarning, match="experts keep the Q"),
+    ):
+        load(tmp_path / "dense", quantization_config=config)

@@ -4,6 +4,7 @@ An operator takes a weight as its handle: a tensor of N bytes, whose size tells 
 shape of Y and whose address tells which weight it is. All layers of one shape thus share a graph.
 """
 
+import itertools
 import weakref
 from typing import Any, Protocol, cast
 
@@ -37,12 +38,15 @@ class Route(Protocol):
 
 
 _routes: dict[int, Route] = {}
+_serials = itertools.count()
 
 
 def make_handle(route: Route, n: int, device: torch.device) -> Tensor:
     """`route` lives for as long as the handle, or any view of it."""
+    # TorchScript would merge handles whose values are equal.
+    values = bytearray(next(_serials).to_bytes(8, "little").ljust(n, b"\0")[:n])
     with torch.inference_mode(False):
-        handle = torch.zeros(n, dtype=torch.uint8, device=device)
+        handle = torch.frombuffer(values, dtype=torch.uint8).to(device, copy=True)
     _routes[handle.data_ptr()] = route
     weakref.finalize(handle.untyped_storage(), _routes.pop, handle.data_ptr()).atexit = False
     # What torch._dynamo.mark_static_address sets, without the seconds that importing it takes.

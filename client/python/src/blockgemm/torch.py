@@ -72,7 +72,7 @@ def offload(
     site = Site(client, placement, timeout)
     fusions = linear_swap.parse_fuse(fuse)
     survey = Survey(model, is_linear, exclude, model_name)
-    layers = linear_swap.movable(survey)
+    layers = linear_swap.movable(survey, uploading=bool(format))
     if quantization := quantization_of(format, activation, group_size, zero_points):
         sources = linear_swap.upload(survey, layers, client, prefix, quantization, fusions)
     else:

@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blockgemm._client import Client
 from blockgemm._errors import Error
+from blockgemm._modules import experts_swap
+from blockgemm._modules.layers import is_linear
 from blockgemm._modules.stacks import holds_experts
+from blockgemm._modules.survey import Survey
 from blockgemm.torch import offload, offload_experts, report
 
 __all__ = ["BlockgemmConfig"]
@@ -65,6 +69,21 @@ class BlockgemmConfig(QuantizationConfigMixin):
         self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
 
 
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _has_movable_experts(model: Any, config: BlockgemmConfig) -> bool:
+    survey = Survey(model, holds_experts, config.exclude, None)
+    try:
+        return bool(survey.found and experts_swap.movable(survey, uploading=bool(config.format)))
+    except Error:
+        if config.format:
+            raise
+        _warn(f"the experts stay local: {survey.why_left()}")
+        return False
+
+
 class _Quantizer(HfQuantizer):
     is_trainable = False
     is_compileable = True
@@ -109,20 +128,28 @@ class _Quantizer(HfQuantizer):
             "timeout",
         )
         options = {key: getattr(config, key) for key in shared}
-        steps: list[Any] = [(offload, {"activation": config.activation, "fuse": config.fuse})]
-        if any(map(holds_experts, model.modules())):
-            own = {"activation": config.activation if config.format else None}
-            steps.insert(0, (offload_experts, own))
-        absent: list[Error] = []
-        for step, own in steps:  # A server may hold only the experts, or all but them.
+        steps: dict[str, Callable[..., object]] = {}
+        if _has_movable_experts(model, config):
+            activation = config.activation if config.format else None
+            steps["experts"] = partial(offload_experts, activation=activation)
+        if not steps or Survey(model, is_linear, config.exclude, None).found:
+            steps["linear layers"] = partial(
+                offload, activation=config.activation, fuse=config.fuse
+            )
+        absent: dict[str, Error] = {}
+        for kind, step in steps.items():  # A server may hold only the experts, or all but them.
             try:
-                step(model, client, config.format, **options, **own)
+                step(model, client, config.format, **options)
             except Error as error:
-                if error.code != StatusCode.NOT_FOUND or len(absent) + 1 == len(steps):
-                    raise absent[0] if absent else error from None
-                absent.append(error)
-                if step is offload_experts:
-                    warnings.warn(f"the experts stay local: {error.message}", RuntimeWarning, 1)
+                if error.code != StatusCode.NOT_FOUND:
+                    raise
+                absent[kind] = error
+        if len(absent) == len(steps):
+            raise next(iter(absent.values()))
+        for kind, cause in absent.items():
+            _warn(f"the {kind} stay local: {cause.message}")
+        if config.activation and not config.format and "experts" in steps.keys() - absent:
+            _warn("activation is for linear layers: experts keep the Q that they were loaded with")
 
     def _skip_moved_tensors(self, model: Any) -> None:
         """Until the model is loaded. No hook shows a quantizer which tensors went unread."""

@@ -102,6 +102,7 @@ class RemoteModule(torch.nn.Module):
     """Follows the model from device to device, and says so when it is saved without weights."""
 
     _is_hf_initialized = True  # Keeps transformers from drawing random weights for it.
+    _replaced: tuple[str, ...] = ("weight", "bias")  # The parameters that it stands in for.
     _held_models: tuple[HeldModel, ...] = ()  # They keep its versions on the server.
 
     def __init__(self, site: Site, attached: Attached, dtype: torch.dtype | None) -> None:
@@ -122,6 +123,7 @@ class RemoteModule(torch.nn.Module):
     def take_over(self, original: torch.nn.Module, *replaced: str) -> None:
         """Keeps the hooks, mode and attributes of `original`, but for the `replaced` parameters."""
         own, theirs = self.__dict__, original.__dict__
+        self._replaced = replaced
         dropped = {name.partition(".")[0] for name in replaced}
         # The very dictionaries, so that a hook's handle still removes it.
         own.update({key: theirs[key] for key in (*_FORWARD_HOOKS, "training")})
@@ -141,6 +143,13 @@ class RemoteModule(torch.nn.Module):
 
     def _attachments(self) -> tuple[Attached, ...]:
         return (self._attached,)
+
+    def _plan_refill(self, renewed: Mapping[Attached, Attached]) -> Callable[[], object] | None:
+        """Returns a step that updates, in place, its copy of a tensor that a CUDA graph may read.
+
+        Any call to a server is made now, while a refresh can still fail without harm.
+        """
+        return None
 
     def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
         """Takes the new versions of any of its weights."""
@@ -171,9 +180,19 @@ class RemoteModule(torch.nn.Module):
         with self._unmarked():
             super()._save_to_state_dict(*arguments, **options)
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        """peft loads with strict=False, which would pass over what an adapter has for this one."""
+        given = [prefix + name for name in self._replaced if prefix + name in state]
+        if ".modules_to_save." in prefix or (given and prefix.endswith(".base_layer.")):
+            raise invalid(
+                f"the adapter replaces {prefix.rstrip('.')}, which is on a blockgemm server; "
+                "load the adapter before offloading"
+            )
+        if given:
+            message = "loading a state dict has no effect on weights that are on a blockgemm server"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         with self._unmarked():
-            super()._load_from_state_dict(*arguments, **options)
+            super()._load_from_state_dict(state, prefix, *rest)
 
     @contextmanager
     def _unmarked(self) -> Iterator[None]:

@@ -1,14 +1,18 @@
 """Finds a model's linear layers, and tells which of them a stand-in could replace."""
 
-import functools
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from blockgemm._modules.base import is_watched
 from blockgemm._modules.source import mentions_weight, reads_weight
-from blockgemm._modules.trial import on_the_cpu
+from blockgemm._modules.trial import double_of, on_the_cpu
+
+# Others, such as PiSSA and LoftQ, take the adapter's first values out of the weight.
+_STARTS_THAT_KEEP_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_linear(module: torch.nn.Module) -> bool:
@@ -44,7 +48,7 @@ def why_not_plain(layer: torch.nn.Module) -> str | None:
     if not weight.numel():
         return "the weight is empty"
     kind: type = type(layer)
-    if not (_is_conv1d(layer) or _only_multiplies(kind)):
+    if not (_is_conv1d(layer) or _only_multiplies(layer)):
         return f"{kind.__name__} has a forward of its own"
     if getattr(layer, "bias", None) is not layer._parameters.get("bias"):
         return "the bias is computed"
@@ -59,6 +63,8 @@ def why_patched(module: torch.nn.Module, parameters: Sequence[str]) -> str | Non
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     if any(mentions_weight(hook, parameters) for hook in hooks):
         return "a hook reads the weight"
+    if any(map(is_watched, list(module.modules())[1:])):
+        return "a module within it has a hook"
     return None
 
 
@@ -80,6 +86,17 @@ def why_needed(modules: dict[str, torch.nn.Module], name: str) -> str | None:
     return None
 
 
+def why_adapted(name: str, layer: torch.nn.Module, adapters: Sequence[Any]) -> str | None:
+    """Why the layer no longer has its checkpoint's values. `adapters` are peft's configs."""
+    for adapter in adapters:
+        start = getattr(adapter, "init_lora_weights", True)
+        if name.endswith(".base_layer") and start not in _STARTS_THAT_KEEP_THE_WEIGHT:
+            return f"the adapter's {start} has changed the weight"
+        if layer.bias is not None and getattr(adapter, "bias", "none") != "none":
+            return "the adapter has its own bias"
+    return None
+
+
 def is_adapter(modules: dict[str, torch.nn.Module], name: str) -> bool:
     """Whether it is one of peft's own small matrices, such as q_proj.lora_A.default."""
     wrapper, *below = name.rsplit(".", 2)
@@ -92,11 +109,16 @@ def _is_conv1d(module: torch.nn.Module) -> bool:
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-@functools.cache
-def _only_multiplies(kind: type[torch.nn.Module]) -> bool:
-    """Tries a subclass's forward on an instance that has nothing but a weight and a bias."""
-    if kind.forward is torch.nn.Linear.forward:
+def _only_multiplies(layer: torch.nn.Module) -> bool:
+    """Tries a subclass's forward with the layer's own attributes, and without any."""
+    if type(layer).forward is torch.nn.Linear.forward:
         return True
+    bare = object.__new__(type(layer))
+    torch.nn.Module.__init__(bare)
+    return _passes_trial(bare) and _passes_trial(double_of(layer))
+
+
+def _passes_trial(double: torch.nn.Module) -> bool:
     with on_the_cpu():
         generator = torch.Generator().manual_seed(0)
         x, weight, bias = (
@@ -104,12 +126,15 @@ def _only_multiplies(kind: type[torch.nn.Module]) -> bool:
             for shape in ((2, 5, 32), (8, 32), (8,))
         )
         x *= torch.logspace(-8, 12, 5, base=2)[:, None]
-        bare = object.__new__(kind)
-        torch.nn.Module.__init__(bare)
-        vars(bare).update(weight=weight, bias=bias)
+
+        def forward(dtype: torch.dtype) -> Tensor:
+            vars(double).update(weight=weight.to(dtype), bias=bias.to(dtype))
+            return cast(Tensor, type(double).forward(double, x.to(dtype)))
+
         try:
-            y = bare.forward(x)
+            y = forward(torch.float32)
             error = (y - functional.linear(x, weight, bias)).norm(dim=-1)
-            return bool(y.shape == (2, 5, 8) and (error <= 1e-5 * y.norm(dim=-1)).all())
+            is_product = y.shape == (2, 5, 8) and (error <= 1e-5 * y.norm(dim=-1)).all()
+            return bool(is_product) and forward(torch.bfloat16).dtype is torch.bfloat16
         except Exception:  # It needs more than that.
             return False

@@ -1,7 +1,8 @@
 """Stand-ins for a linear layer."""
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from blockgemm._client import Client
 from blockgemm._errors import invalid
 from blockgemm._modules.absent import AbsentWeight, absent_weight
-from blockgemm._modules.base import RemoteModule, Site
+from blockgemm._modules.base import RemoteModule, Site, is_watched
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
 from blockgemm._torch_attach import Attached
@@ -98,10 +99,10 @@ class RemoteLinear(RemoteModule, torch.nn.Linear):
         if not self._has_bias:
             return None
         if torch.compiler.is_compiling():
-            return self._fetch_bias().to(self._dtype)
+            return self._fetch_bias(self._attached).to(self._dtype)
         if self._bias is None:
             with torch.inference_mode(False):
-                self._bias = self._fetch_bias()
+                self._bias = self._fetch_bias(self._attached)
         return self._bias.to(self._dtype, copy=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -124,15 +125,17 @@ class RemoteLinear(RemoteModule, torch.nn.Linear):
         super()._hold(attached)
         self._bias = None
 
-    def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
-        bias, changes = self._bias, self._attached in renewed
-        super()._renew(renewed)
-        if changes and bias is not None:  # A CUDA graph may read it.
-            bias.copy_(self._fetch_bias())
+    def _plan_refill(self, renewed: Mapping[Attached, Attached]) -> Callable[[], object] | None:
+        bias, new = self._bias, renewed.get(self._attached)
+        if bias is None or new is None:
+            return None
+        if new.handle is self._attached.handle:  # It is mapped, and works once it has taken over.
+            return lambda: bias.copy_(self._fetch_bias(new))
+        return functools.partial(bias.copy_, self._fetch_bias(new))
 
-    def _fetch_bias(self) -> Tensor:
-        zeros = torch.zeros(self.in_features, dtype=torch.float32, device=self._attached.device)
-        return self._attached.gemm(zeros)
+    def _fetch_bias(self, attached: Attached) -> Tensor:
+        zeros = torch.zeros(self.in_features, dtype=torch.float32, device=attached.device)
+        return attached.gemm(zeros)
 
     def _attach_anew(self, **changes: Any) -> None:
         site = Site(changes.get("client", self.client), self._site.placement, self._site.timeout)
@@ -161,11 +164,14 @@ class SharedProduct:
     def forget(self) -> None:
         self._last = None
 
-    def of(self, attached: Attached, given: Tensor, x: Tensor, user: int) -> Tensor:
+    def of(self, attached: Attached, given: Tensor, x: Tensor, user: int, has_hook: bool) -> Tensor:
         """`x` is `given`, or its cast under autocast."""
         if not (torch.compiler.is_compiling() or given.is_inference()):
             state = given._version, x.dtype
-        elif self.x_is_left_alone:  # Nothing counts the writes to such a tensor.
+        elif has_hook:  # Nothing counts the writes to such a tensor, and a hook may make one.
+            self.forget()
+            return attached.gemm(x)
+        elif self.x_is_left_alone:
             state = -1, x.dtype
         else:
             return attached.gemm(x)
@@ -193,7 +199,7 @@ class RemoteRows(RemoteLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = self._prepared(input)
-        y = self._own_part(self._product.of(self._attached, input, x, self._user))
+        y = self._own_part(self._product.of(self._attached, input, x, self._user, is_watched(self)))
         return y.double() if x.dtype is torch.float64 else y
 
     def _own_part(self, y: Tensor) -> Tensor:
@@ -210,8 +216,8 @@ class RemoteRows(RemoteLinear):
         if self._order is not None:
             self._order = self._order.to(device)
 
-    def _fetch_bias(self) -> Tensor:
-        return self._own_part(super()._fetch_bias())
+    def _fetch_bias(self, attached: Attached) -> Tensor:
+        return self._own_part(super()._fetch_bias(attached))
 
     def _attach_anew(self, **changes: Any) -> None:
         super()._attach_anew(**changes)

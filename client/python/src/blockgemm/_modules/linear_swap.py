@@ -31,14 +31,20 @@ def parse_fuse(fuse: bool | str | Iterable[str]) -> set[str]:
     return set(_FUSE) if "all" in words else words
 
 
-def movable(survey: Survey) -> Layers:
+def movable(survey: Survey, uploading: bool) -> Layers:
     """The layers that a stand-in can replace. The survey is told of the others."""
+    configs = (vars(module).get("peft_config", {}) for module in survey.modules.values())
+    adapters = [] if uploading else [adapter for each in configs for adapter in each.values()]
     found = {}
     for name, layer in survey.found.items():
         needs = (layers.why_needed(survey.modules, alias) for alias in survey.aliases(name))
         if layers.is_adapter(survey.modules, name):
             survey.leave(name, "it is an adapter", expected=True)
-        elif reason := layers.why_not_plain(layer) or next(filter(None, needs), None):
+        elif reason := (
+            layers.why_not_plain(layer)
+            or next(filter(None, needs), None)
+            or layers.why_adapted(name, layer, adapters)
+        ):
             survey.leave(name, reason)
         else:
             found[name] = layer
@@ -168,6 +174,9 @@ def stand_ins(
 
     made: dict[str, RemoteLinear] = {}
     for (info, is_whole, device), names in users.items():
+        if sum(len(sources[name].rows) for name in names) == info.n:  # They make up all of it.
+            has_bias = any(survey.modules[name].bias is not None for name in names)
+            check_fit(Source(info, range(info.n)), info.shape, has_bias)
         attached = site.attach(info, device, activation)
         product = SharedProduct(not is_whole and _share_their_input(survey, names))
         for name in names:

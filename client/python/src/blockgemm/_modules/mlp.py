@@ -14,6 +14,7 @@ from blockgemm._modules.trial import double_of
 
 class _Plan(NamedTuple):
     children: tuple[torch.nn.Module, ...]
+    descendants: tuple[torch.nn.Module, ...]
     gate: RemoteRows
     up: RemoteRows
     down: RemoteLinear
@@ -48,7 +49,7 @@ def fuse_mlp(module: torch.nn.Module) -> bool:
     options = gating.identify(gating.Subject(run, 1, gated=True, routed=False))
     if options is None:
         return False
-    plan = _Plan(tuple(module.children()), gate, up, down, options)
+    plan = _Plan(tuple(module.children()), tuple(module.modules())[1:], gate, up, down, options)
     vars(module).update(_blockgemm_plan=plan, forward=MethodType(_forward, module))
     return True
 
@@ -74,7 +75,10 @@ def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
 def _is_as_planned(module: torch.nn.Module, plan: _Plan, device: torch.device) -> bool:
     """Adapters and hooks may come later, and need the layers to be called one by one."""
     for child, planned in zip(module._modules.values(), plan.children, strict=False):
-        if child is not planned or is_watched(planned):
+        if child is not planned:
+            return False
+    for descendant in plan.descendants:
+        if is_watched(descendant):
             return False
     gate, down = plan.gate, plan.down
     return (

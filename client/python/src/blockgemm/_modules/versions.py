@@ -126,6 +126,7 @@ def refresh(model: torch.nn.Module) -> list[str]:
             by_client[module.client].append(module)
     renewed: dict[Attached, Attached] = {}
     holds = {}
+    refills: list[Callable[[], object]] = []
     for client, modules in by_client.items():
         attachments = {each: None for module in modules for each in module._attachments()}
         current, holds[client] = _current(client, {each.info.name for each in attachments})
@@ -134,6 +135,7 @@ def refresh(model: torch.nn.Module) -> list[str]:
             if new.version != old.info.version:
                 _check_fit(old.info, new)
                 renewed[old] = old.at(new)
+        refills += filter(None, (module._plan_refill(renewed) for module in modules))
         client._settle()  # Calls that are queued in a stream need the old versions.
 
     def switch() -> None:
@@ -143,6 +145,8 @@ def refresh(model: torch.nn.Module) -> list[str]:
             for module in modules:
                 module._renew(renewed)
                 module._held_models = holds[client]
+        for refill in refills:
+            refill()
 
     try:
         switch()
