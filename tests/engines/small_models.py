@@ -52,7 +52,8 @@ def compressed(weights, inputs, format):
 
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
-INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64}
 # Each scheme's format, its config, and a layer's tensors.
 SCHEMES = {
     "fp8_block": (
@@ -89,6 +90,11 @@ SCHEMES = {
             "input_global_scale": np.float32([100]),
         },
     ),
+    "compressed_mxfp4": (
+        "mxfp4",
+        compressed(MXFP4, None, "mxfp4-pack-quantized"),
+        lambda q: {"weight_packed": q.data, "weight_scale": q.scales},
+    ),
     "modelopt_nvfp4": (
         "nvfp4",
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
@@ -111,12 +117,12 @@ SCHEMES = {
     ),
     "gptq": (
         "int4",
-        {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False},
+        {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False},
         lambda q: int4_tensors(q, "gptq"),
     ),
     "awq": (
         "asymmetric_int4",
-        {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True},
+        {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True},
         lambda q: int4_tensors(q, "awq"),
     ),
 }
@@ -149,7 +155,7 @@ def matrices(model):
 def quantize(matrix, format):
     """Rounds `matrix` in place."""
     if format.endswith("int4"):
-        quantized = oracle.quantize_int4(matrix.numpy(), 32, zero_points=format != "int4")
+        quantized = oracle.quantize_int4(matrix.numpy(), 64, zero_points=format != "int4")
     else:
         quantized = oracle.quantize(matrix.numpy(), format, weight=True)
     matrix.copy_(torch.from_numpy(quantized.values))

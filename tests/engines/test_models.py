@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from small_models import distance, generate, write_dense, write_gpt_oss, write_quantized
+from small_models import FAMILIES, distance, generate, write_dense, write_gpt_oss, write_quantized
 from vllm.lora.request import LoRARequest
 
 pytestmark = pytest.mark.vllm
@@ -40,6 +40,7 @@ def test_experts_and_linear_layers_under_torch_compile(engine, client, tmp_path)
     [
         ("modelopt_nvfp4", "nvfp4", "none"),
         ("compressed_nvfp4", "nvfp4", "none"),
+        ("compressed_mxfp4", "mxfp4", "none"),
         ("compressed_int4", "int4", "none"),
         ("compressed_asymmetric_int4", "int4", "none"),
         ("gptq", "int4", "none"),
@@ -85,7 +86,7 @@ def test_a_dense_checkpoint_with_shared_experts(engine, client, tmp_path):
 
 def test_a_dense_checkpoint_in_int4(engine, client, tmp_path):
     model = write_dense(tmp_path, "qwen3_moe", "asymmetric_int4")
-    with engine(tmp_path, {"format": "int4", "group_size": 32, "zero_points": True}) as llm:
+    with engine(tmp_path, {"format": "int4", "group_size": 64, "zero_points": True}) as llm:
         assert distance(generate(llm), model) < WIDE
     assert kinds(client) == {("int4", "none")}
 
@@ -125,3 +126,18 @@ def test_two_ranks_with_half_of_the_experts_each(engine, client, tmp_path):
     with engine(tmp_path, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
         assert distance(generate(llm), model) < WIDE
     assert stacks(client) == [(2, 128, 256)] * 4
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "block"), [("llama", "gptq", 64), ("qwen3_moe", "compressed_mxfp4", 32)]
+)
+def test_ranks_that_would_share_a_block_are_refused(
+    engine, client, tmp_path, monkeypatch, capfd, family, scheme, block
+):
+    size = "intermediate_size" if family == "llama" else "moe_intermediate_size"
+    monkeypatch.setitem(FAMILIES[family], size, 3 * block)
+    write_quantized(tmp_path, family, scheme)
+    with pytest.raises(Exception, match="failed"), engine(tmp_path, tensor_parallel_size=2):
+        pass
+    assert f"end inside a block of {block}" in "".join(capfd.readouterr())
+    assert client.list() == []

@@ -63,16 +63,48 @@ def test_another_model_of_the_same_shapes_is_never_taken(engine, client, tmp_pat
         assert versions(client) == whole
 
 
-def test_a_dense_checkpoint_that_lacks_a_tensor_is_not_loaded(engine, client, tmp_path, fails):
-    write_dense(tmp_path, "llama", "mxfp8")
+def test_dummy_weights_are_never_taken_for_the_checkpoints(engine, client, tmp_path):
+    model = write_dense(tmp_path, "llama", "nvfp4")
+    settings = {"format": "nvfp4", "checkpoint_id": "the same"}
+    with engine(tmp_path, settings, load_format="dummy"):
+        pass
+    with engine(tmp_path, settings) as llm:
+        assert distance(generate(llm), model) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"),
+    [
+        ("mlp.experts.1.up_proj", "lacks some or all of model.layers.1.mlp.experts"),
+        ("self_attn.k_proj", "not initialized from checkpoint.*qkv_proj"),
+        ("input_layernorm", "not initialized from checkpoint.*input_layernorm"),
+    ],
+)
+def test_a_dense_checkpoint_that_lacks_a_tensor_is_not_loaded(
+    engine, client, tmp_path, absent, message
+):
+    write_dense(tmp_path, "qwen3_moe", "mxfp8")
     tensors = load_file(tmp_path / "model.safetensors")
-    del tensors["model.layers.1.mlp.up_proj.weight"]
+    del tensors[f"model.layers.1.{absent}.weight"]
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "rest")
     (tmp_path / "rest").rename(tmp_path / "model.safetensors")
-    message = "lacks some or all of model.layers.1.mlp.gate_up_proj"
-    with fails("INVALID_ARGUMENT", message), engine(tmp_path, {"format": "mxfp8"}):
+    with pytest.raises(Exception, match=message), engine(tmp_path, {"format": "mxfp8"}):
         pass
     assert client.list() == []
+
+
+@pytest.mark.parametrize("enable_lora", [False, True])
+def test_no_token_is_made_after_a_failed_call(engine, client, tmp_path, monkeypatch, enable_lora):
+    """On a GPU, a replayed graph only leaves its failure to be picked up."""
+    write_quantized(tmp_path, "llama", SCHEME)
+
+    def raise_pending(_):
+        raise TimeoutError
+
+    with engine(tmp_path, {"placement": "remote"}, enable_lora=enable_lora) as llm:
+        monkeypatch.setattr("blockgemm._vllm.methods.raise_pending", raise_pending)
+        with pytest.raises(TimeoutError):
+            generate(llm)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,12 +19,12 @@ from blockgemm._errors import invalid
 from blockgemm._vllm.gating import read_gating
 from blockgemm._vllm.int4 import Int4
 from blockgemm._vllm.settings import Settings
-from blockgemm._vllm.weights import Weight
+from blockgemm._vllm.weights import Weight, check_whole_blocks
 
 # vLLM's methods and schemes that compute nothing but a product with FP4 or FP8 codes. They go by
 # their exact names, because a subclass may compute something else.
 _QUANTIZED = re.compile(
-    r"Fp8(Linear|MoE)Method|(GptOss)?Mxfp4MoEMethod"
+    r"Fp8(Linear|MoE)Method|(GptOss|Packed)?Mxfp4MoEMethod"
     r"|ModelOpt(LinearMethod|Fp8MoEMethod|NvFp4FusedMoE|MxFp8FusedMoE)"
     r"|CompressedTensors(W4A4Fp4|W4A4Nvfp4|W4A[48]Mxfp4|W8A(8|16)Fp8|W8A8Mxfp8)(MoEMethod)?"
     r"|Quark(W8A8Fp8(PerBlock)?|W8A8Mxfp8|OCP_MX_?|NVFP4|Nvfp4|W4A8_MXFP4_FP8)(MoEMethod)?"
@@ -40,7 +40,7 @@ class Claim:
     """A layer whose stock method only makes its parameters, on `device`, and selects no kernel."""
 
     def __init__(self, layer: Any, method: Any, device: str) -> None:
-        self.layer, self._method, self._device = layer, method, device
+        self.layer, self.method, self._device = layer, method, device
         self._create_stock_weights = method.create_weights
         method.create_weights = self._create_weights
         if isinstance(layer, RoutedExperts):
@@ -49,11 +49,11 @@ class Claim:
     def take_weights(self, name: str) -> list[Weight]:
         """Removes the parameters from the layer. For experts, returns gate_up and down."""
         layer = self.layer
-        patched = vars(self._method).keys() & {"apply", "process_weights_after_loading"}
-        if patched or layer.quant_method is not self._method:
+        patched = vars(self.method).keys() & {"apply", "process_weights_after_loading"}
+        if patched or layer.quant_method is not self.method:
             raise invalid(f"the model has its own kernel for {name}; add it to blockgemm.exclude")
         tensors = {role: layer._parameters.pop(role).data for role in self._roles}
-        scheme = _scheme(layer, self._method)
+        scheme = _scheme(layer, self.method)
         kind = _keeps_x_wide(scheme), Int4.of(scheme)
         if isinstance(layer, LinearBase):
             k = getattr(layer, "input_size_per_partition", layer.input_size)
@@ -80,7 +80,7 @@ class Claim:
         with torch.device(self._device), skip_checkpoint_backend_selection():
             self._create_stock_weights(*arguments, **options)
         self._roles = [r for r in parameters if r not in before and parameters[r] is not None]
-        marked = ("scale", "scales") if Int4.of(_scheme(self.layer, self._method)) else "weight"
+        marked = ("scale", "scales") if Int4.of(_scheme(self.layer, self.method)) else "weight"
         for role in self._roles:
             parameter = parameters[role]
             if (
@@ -92,9 +92,13 @@ class Claim:
                 parameter.data[..., 0 if marked == "weight" else slice(None)] = torch.nan
 
     def _round_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
-        """The server pads for itself, but a rank's share of MXFP4 experts is whole blocks."""
-        is_mx = "mxfp4" in str(getattr(self._method, "weight_dtype", ""))
-        return hidden, inner + (-inner % _MX_BLOCK if is_mx else 0)
+        """The server pads for itself, but gpt-oss deals MXFP4 experts out in whole blocks."""
+        layer = self.layer
+        if "mxfp4" not in str(getattr(self.method, "weight_dtype", "")):
+            return hidden, inner
+        if layer.moe_config.tp_size > 1 and type(layer).__name__ != "GptOssRoutedExperts":
+            check_whole_blocks(layer.layer_name, inner, _MX_BLOCK)
+        return hidden, inner + -inner % _MX_BLOCK
 
 
 class Claims:
@@ -121,12 +125,9 @@ class Claims:
         def get_quant_method(layer: Any, prefix: str) -> Any:
             if not isinstance(layer, LinearBase | RoutedExperts):
                 return stock(layer, prefix)
-            if (reason := self._against_layer(layer, prefix)) is None:
-                with skip_checkpoint_backend_selection():
-                    method = stock(layer, prefix)
-                if (reason := self._against_method(_scheme(layer, method))) is None:
-                    self.taken[layer] = Claim(layer, method, self._device)
-                    return method
+            reason = self._against_layer(layer, prefix) or self._claim(stock, layer, prefix)
+            if reason is None:
+                return self.taken[layer].method
             self.left[reason].append(prefix)
             return stock(layer, prefix)
 
@@ -135,6 +136,29 @@ class Claims:
             yield
         finally:
             del quant_config.get_quant_method
+
+    def check_routers(self, model: torch.nn.Module) -> None:
+        """That a router reads token ids to find images shows only once the model is built."""
+        for name, runner in model.named_modules():
+            experts = getattr(runner, "routed_experts", None)
+            if experts not in self.taken or not _gathers_tokens(experts):
+                continue
+            if getattr(getattr(runner, "router", None), "bias_vl", None) is not None:
+                raise invalid(
+                    f"{name} is routed by token ids, which vLLM does not gather under data or "
+                    "sequence parallelism; set blockgemm.layers to linear"
+                )
+
+    def _claim(self, stock: Callable[[Any, str], Any], layer: Any, prefix: str) -> str | None:
+        """Takes the layer, or says why not."""
+        try:
+            with skip_checkpoint_backend_selection():
+                method = stock(layer, prefix)
+        except AssertionError:  # As for compressed-tensors' INT4 experts with a scale for each row.
+            return "vLLM loads them only for a kernel of its own"
+        if (reason := self._against_method(_scheme(layer, method))) is None:
+            self.taken[layer] = Claim(layer, method, self._device)
+        return reason
 
     def _against_layer(self, layer: Any, prefix: str) -> str | None:
         if globs := {g for g in self._settings.excluded if fnmatch.fnmatchcase(prefix, g)}:
@@ -160,6 +184,10 @@ class Claims:
             return "EPLB moves their weights"
         if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
             return f"{parallel.all2all_backend} needs vLLM's kernels"
+        if parallel.use_all2all_kernels and not _gathers_tokens(layer):
+            return "only vLLM's kernels gather the tokens of prefill context parallelism"
+        if layer.moe_config.has_hash_routing and _gathers_tokens(layer):
+            return "they are routed by token ids, which vLLM does not gather"
         return None
 
     def _against_method(self, scheme: Any) -> str | None:
@@ -176,6 +204,11 @@ class Claims:
 
 def _scheme(layer: Any, method: Any) -> Any:
     return layer.scheme if type(method).__name__ in _WITH_SCHEME else method
+
+
+def _gathers_tokens(experts: Any) -> bool:
+    """For a method like ours, vLLM then brings all ranks' tokens together, and routes them here."""
+    return bool(experts.moe_config.dp_size > 1 or experts.moe_config.is_sequence_parallel)
 
 
 def _keeps_x_wide(scheme: Any) -> bool:

@@ -14,21 +14,25 @@ _GROUP_SIZES = (128, 64, 32)
 
 @dataclasses.dataclass(frozen=True)
 class Int4:
-    """`producer` is "CompressedTensors", "AutoGPTQ" or "AutoAWQ"."""
+    """`producer` is "CompressedTensors", "AutoGPTQ" or "AutoAWQ". A `group_size` of -1 is a row."""
 
     producer: str
     bits: int
+    group_size: int
     has_zero_points: bool
 
     @classmethod
     def of(cls, scheme: Any) -> Self | None:
         kind = type(scheme).__name__
         if kind in ("CompressedTensorsWNA16", "CompressedTensorsWNA16MoEMethod"):
-            return cls("CompressedTensors", scheme.num_bits, not scheme.symmetric)
+            return cls(
+                "CompressedTensors", scheme.num_bits, scheme.group_size, not scheme.symmetric
+            )
+        config: Any = getattr(scheme, "quant_config", None)
         if kind in ("AutoGPTQLinearMethod", "AutoGPTQMoEMethod"):
-            return cls("AutoGPTQ", scheme.quant_config.weight_bits, not scheme.quant_config.is_sym)
+            return cls("AutoGPTQ", config.weight_bits, config.group_size, not config.is_sym)
         if kind in ("AutoAWQLinearMethod", "AutoAWQMarlinLinearMethod", "AutoAWQMoEMethod"):
-            return cls("AutoAWQ", scheme.quant_config.weight_bits, scheme.quant_config.zero_point)
+            return cls("AutoAWQ", config.weight_bits, config.group_size, config.zero_point)
         return None
 
     @property
@@ -60,8 +64,8 @@ class Int4:
         if self.has_zero_points:
             words = self._n_first(tensors["weight_zero_point" if own else "qzeros"])
             groups["zero_points"] = self._unpack_rows(words)[..., : groups["scales"].shape[-2], :]
-        size = k // groups["scales"].shape[-1]
-        if size == k:
+        size = self.group_size
+        if size in (-1, k):
             return {"format": "int4", "group_size": -1, **groups}
         # Repeating a scale loses nothing, so any multiple of the server's sizes will do.
         served = next((each for each in _GROUP_SIZES if size % each == 0), size)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import vllm
-from vllm import distributed
+from vllm import distributed, envs
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
@@ -20,6 +20,7 @@ from vllm.model_executor.model_loader import (
     ShardedStateLoader,
     get_model_loader,
 )
+from vllm.platforms import current_platform
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
@@ -82,6 +83,13 @@ class Loader(BaseModelLoader):
         with self._claims.watching(vllm_config.quant_config):
             model = super().create_model(vllm_config, model_config, prefix)
         self._report_left()
+        self._claims.check_routers(model)
+        goes_by_fingerprint = bool(server.named_address()) and not self._settings.checkpoint_id
+        if goes_by_fingerprint and getattr(model, "secondary_weights", None):
+            raise invalid(
+                f"{model_config.model} takes weights from other checkpoints too, which its "
+                f"fingerprint does not cover; give it a name in {NAME}.checkpoint_id"
+            )
         if not self._claims.taken:
             raise invalid(f"no layer can run on the server: {'; '.join(self._claims.left)}")
         return model
@@ -91,6 +99,9 @@ class Loader(BaseModelLoader):
         verb = "attached to" if shard.weights else "loaded"
         if shard.weights:  # Other strategies read whole files.
             self._stock.load_config.safetensors_load_strategy = "lazy"
+        if self._settings.format:  # vLLM looks for missing tensors only in a dense model.
+            model_config = copy.copy(model_config)
+            model_config.quantization = None
         self._stock.load_weights(model, model_config)
 
         taken, self._claims.taken = self._claims.taken, {}
@@ -148,7 +159,7 @@ class Loader(BaseModelLoader):
     def _identity(self) -> object:
         """All that decides which weights this rank has, and their values."""
         model, parallel = self._config.model_config, self._config.parallel_config
-        settings = self._settings
+        settings, attention = self._settings, self._config.attention_config
         described = model.hf_config.to_dict()
         for incidental in ("_name_or_path", "transformers_version"):
             described.pop(incidental, None)
@@ -167,7 +178,11 @@ class Loader(BaseModelLoader):
             [_REVISION, vllm.__version__, settings.checkpoint_id or self._fingerprint()],
             [described, model.dtype, model.model_impl, model.convert_type],
             [settings.format, settings.activation, settings.layers, settings.excluded],
-            [settings.group_size, settings.zero_points],
+            [settings.group_size, settings.zero_points, settings.load_format == "dummy"],
+            # Some attention kernels have a projection's rows reordered as they are loaded.
+            [attention.backend, attention.backend_per_kind],
+            [current_platform.get_device_capability(), envs.VLLM_PP_LAYER_PARTITION],
+            getattr(model.multimodal_config, "mm_encoder_tp_mode", None),
             [(group.rank_in_group, group.world_size) for group in groups],
             [parallel.decode_context_parallel_size, experts],
         ]

@@ -1,12 +1,14 @@
 """What a layer calls once its weights are on the server."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
@@ -74,6 +76,11 @@ class BlockgemmExpertsMethod(_OnServer, FusedMoEMethodBase):
 
 def check_remote_calls(model: torch.nn.Module, client: Client, device: torch.device) -> None:
     """A remote call that fails in a CUDA graph only gives NaN, of which no token must be made."""
+    if device.type == "cuda" and not get_pp_group().is_last_rank:
+        raise invalid(
+            "only the last stage of a pipeline can make remote calls, since the others would not "
+            "notice a failed one; give each rank a server on its own GPU"
+        )
 
     def check(*_: Any) -> None:
         if device.type == "cuda":
@@ -82,6 +89,13 @@ def check_remote_calls(model: torch.nn.Module, client: Client, device: torch.dev
             torch.cuda.current_stream(device).synchronize()
         raise_pending(client)
 
-    for name, module in model.named_modules():
-        if isinstance(module, LogitsProcessor) or name == "pooler":
-            module.register_forward_pre_hook(check)
+    def checked(step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        check()
+        return step(*arguments, **options)
+
+    # LoRA replaces the logits processor with one that would skip a hook on it.
+    for name in ("compute_logits", "compute_logits_local"):
+        if (step := getattr(model, name, None)) is not None:
+            setattr(model, name, functools.partial(checked, step))
+    if isinstance(pooler := getattr(model, "pooler", None), torch.nn.Module):
+        pooler.register_forward_pre_hook(check)

@@ -27,6 +27,15 @@ _INT4_ROLES = frozenset(
 )
 
 
+def check_whole_blocks(name: str, k: int, block: int) -> None:
+    """vLLM cuts codes and scales apart, and would give such a rank the scales of other blocks."""
+    if k % block:
+        raise invalid(
+            f"this rank's {k} columns of {name} end inside a block of {block}; choose another "
+            "--tensor-parallel-size, or for experts --enable-expert-parallel"
+        )
+
+
 @dataclasses.dataclass
 class Weight:
     """A matrix, or a stack of them.
@@ -55,6 +64,8 @@ class Weight:
         values = columns * (2 if self._data.dtype == torch.uint8 else 1)
         if (self._n, values) != (sum(self.parts), self.k):
             raise self._unsupported(f"its {self._data.dtype} codes are {list(self._data.shape)}")
+        if self.int4 and self.int4.group_size > 0:
+            check_whole_blocks(self.name, self.k, self.int4.group_size)
         if self._data.itemsize > 1 and not self._data.is_meta and self._data[..., 0].isnan().any():
             raise invalid(f"the checkpoint lacks some or all of {self.name}, or has NaN in it")
 
