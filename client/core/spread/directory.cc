@@ -27,13 +27,14 @@ std::string TextIn(std::string_view message, int field) {
 
 }  // namespace
 
-Status Directory::Read(const Replicas::Members& servers, Crew& crew, const Patience& patience) {
+Status Directory::Read(const Replicas::Members& servers, Crew& crew, const Patience& patience,
+                       Wait wait) {
   std::vector<std::vector<std::string>> lists(servers.size());
   outcomes.resize(servers.size());
   BLOCKGEMM_TRY(crew.Run(servers.size(), patience, [&](size_t i, const Patience& own) {
     Replicas::Replica& server = *servers[i];
     const Patience brief = own.Within(server.suspect() ? kSuspectAnswerTime : kAnswerTime);
-    Status status = server.AskForAll("ListModels", brief, lists[i]);
+    Status status = server.AskForAll("ListModels", wait == Wait::kBriefly ? brief : own, lists[i]);
     if (status.code == Code::kAborted) return status;
     server.Note(status);
     if (status.code == Code::kDeadlineExceeded) status = Unavailable("it does not answer");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <set>
 #include <string>
@@ -30,8 +31,11 @@ struct Directory {
     Versions joined;
   };
 
+  enum class Wait : uint8_t { kBriefly, kPatiently };
+
   // Asks every server. Those that do not answer are left out, and have a failure in `outcomes`.
-  Status Read(const Replicas::Members& servers, Crew& crew, const Patience& patience);
+  Status Read(const Replicas::Members& servers, Crew& crew, const Patience& patience,
+              Wait wait = Wait::kBriefly);
 
   // Their addresses. An empty version stands for any.
   std::vector<std::string> HoldersOf(const std::string& name, const std::string& version) const;

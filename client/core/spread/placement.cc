@@ -32,9 +32,10 @@ std::vector<ListedWeight> PiecesOf(const ListedWeight& weight) {
   return pieces.empty() ? std::vector{weight} : pieces;
 }
 
-Status ReadAll(const Replicas::Members& servers, const Patience& patience, Directory& directory) {
+Status ReadAll(const Replicas::Members& servers, const Patience& patience, Directory::Wait wait,
+               Directory& directory) {
   Crew crew;
-  BLOCKGEMM_TRY(directory.Read(servers, crew, patience));
+  BLOCKGEMM_TRY(directory.Read(servers, crew, patience, wait));
   return Summarize(directory.outcomes);
 }
 
@@ -50,7 +51,7 @@ Status Placement::Open(Replicas& replicas, std::string model, const Patience& pa
                                         std::to_string(servers.size()) + " servers"};
   }
   const std::shared_ptr<Placement> placement(new Placement(std::move(model), copies));
-  BLOCKGEMM_TRY(ReadAll(servers, patience, placement->directory_));
+  BLOCKGEMM_TRY(ReadAll(servers, patience, Directory::Wait::kBriefly, placement->directory_));
   std::map<std::string, std::string> addresses;  // By instance.
   for (const auto& server : servers) {
     std::string info;
@@ -77,7 +78,8 @@ Status Placement::Reread(Replicas& replicas, const Patience& patience) {
   Replicas::Members servers;
   BLOCKGEMM_TRY(replicas.Resolve(patience, servers));
   Directory fresh;
-  BLOCKGEMM_TRY(ReadAll(servers, patience, fresh));
+  // To give up now would lose all that has been staged.
+  BLOCKGEMM_TRY(ReadAll(servers, patience, Directory::Wait::kPatiently, fresh));
   const std::lock_guard lock(mutex_);
   directory_ = std::move(fresh);
   return {};

@@ -1,18 +1,17 @@
 """blockgemm.aio, on each transport."""
 
 import asyncio
-import contextlib
 import gc
 import inspect
 import os
 import re
-import signal
 import threading
 import time
 import urllib.request
 
 import numpy as np
 import pytest
+from freezing import frozen
 from oracle import BF16, normal
 
 import blockgemm
@@ -51,18 +50,6 @@ def run(server, client, transport):
         assert not [each for each in threading.enumerate() if "blockgemm-aio" in each.name]
 
     return run_test
-
-
-@contextlib.contextmanager
-def frozen(*servers):
-    for server in servers:
-        server.process.send_signal(signal.SIGSTOP)
-        os.waitpid(server.process.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        for server in servers:
-            server.process.send_signal(signal.SIGCONT)
 
 
 async def until(condition):

@@ -11,11 +11,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
 import pytest
+from freezing import frozen
 from oracle import assert_close, normal, product
 
 import blockgemm
@@ -38,16 +39,6 @@ def connect():
                 return stack.enter_context(blockgemm.Client(address, shm=path == "shm"))
 
         yield make
-
-
-@contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    time.sleep(0.2)  # A signal reaches the server's threads one by one.
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 def eventually(condition):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from freezing import frozen
 from oracle import BF16, F32, FORMATS, Layer, arrange, normal, quantize, quantize_int4
 
 import blockgemm
@@ -274,6 +275,15 @@ def test_keep_others_keeps_what_was_committed_meanwhile(spread):
                 quick.upload(name, normal(6, 8, 32, seed=1), format="mxfp4")
     assert slow.info.whole
     assert slow.info.weights == quick.info.weights | {"slow": spread.get("slow").version}
+
+
+def test_a_commit_waits_for_a_server_that_pauses(spread, servers):
+    pause = contextlib.ExitStack()
+    with spread.update("m", keep_others=True) as model:
+        LAYER.upload(model)
+        pause.enter_context(frozen(servers[0]))
+        threading.Timer(6, pause.close).start()  # Longer than a call would wait for its list.
+    assert model.info.whole
 
 
 def test_a_server_without_a_share_forgets_an_emptied_model(spread):
