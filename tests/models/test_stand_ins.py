@@ -487,3 +487,14 @@ def test_attaching_spares_what_an_adapter_has_changed(client, options):
     with pytest.warns(RuntimeWarning, match="the adapter"):
         remote.offload(model, client)
     assert_near(model(x), expected)
+    assert isinstance(model.down_proj, remote.RemoteLinear)
+
+
+def test_an_adapters_copy_of_a_head_stays_local(client):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["body"], modules_to_save=["head"])
+    model = nn.ModuleDict({"body": nn.Linear(32, 32), "head": Mlp()})
+    model = remote.offload(peft.get_peft_model(model, config), client, **EXACT)
+    model.load_state_dict({}, strict=False)
+    assert isinstance(model.body.base_layer, remote.RemoteLinear)
+    assert type(model.head.modules_to_save.default.up_proj) is nn.Linear

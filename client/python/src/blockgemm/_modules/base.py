@@ -186,7 +186,7 @@ class RemoteModule(torch.nn.Module):
         if ".modules_to_save." in prefix or (given and prefix.endswith(".base_layer.")):
             raise invalid(
                 f"the adapter replaces {prefix.rstrip('.')}, which is on a blockgemm server; "
-                "load the adapter before offloading"
+                "load the adapter before offloading, or exclude that layer"
             )
         if given:
             message = "loading a state dict has no effect on weights that are on a blockgemm server"

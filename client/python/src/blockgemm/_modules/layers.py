@@ -12,7 +12,7 @@ from blockgemm._modules.source import mentions_weight, reads_weight
 from blockgemm._modules.trial import double_of, on_the_cpu
 
 # Others, such as PiSSA and LoftQ, take the adapter's first values out of the weight.
-_STARTS_THAT_KEEP_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_KEEP_THE_WEIGHT = ("true", "false", "gaussian", "eva", "nora", "orthogonal")
 
 
 def is_linear(module: torch.nn.Module) -> bool:
@@ -88,17 +88,21 @@ def why_needed(modules: dict[str, torch.nn.Module], name: str) -> str | None:
 
 def why_adapted(name: str, layer: torch.nn.Module, adapters: Sequence[Any]) -> str | None:
     """Why the layer no longer has its checkpoint's values. `adapters` are peft's configs."""
+    is_wrapped = name.endswith(".base_layer")
     for adapter in adapters:
-        start = getattr(adapter, "init_lora_weights", True)
-        if name.endswith(".base_layer") and start not in _STARTS_THAT_KEEP_THE_WEIGHT:
+        start = str(getattr(adapter, "init_lora_weights", True)).lower()
+        if is_wrapped and start not in _STARTS_THAT_KEEP_THE_WEIGHT:
             return f"the adapter's {start} has changed the weight"
-        if layer.bias is not None and getattr(adapter, "bias", "none") != "none":
+        trained = getattr(adapter, "bias", "none")  # Or "all", or such as "lora_only".
+        if layer.bias is not None and (trained == "all" or (is_wrapped and trained != "none")):
             return "the adapter has its own bias"
     return None
 
 
 def is_adapter(modules: dict[str, torch.nn.Module], name: str) -> bool:
-    """Whether it is one of peft's own small matrices, such as q_proj.lora_A.default."""
+    """Whether it is peft's own: a small matrix such as q_proj.lora_A.default, or a trained copy."""
+    if ".modules_to_save." in name:
+        return True
     wrapper, *below = name.rsplit(".", 2)
     return len(below) == 2 and below[0] in getattr(modules[wrapper], "adapter_layer_names", ())
 
