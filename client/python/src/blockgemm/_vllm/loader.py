@@ -87,7 +87,7 @@ class Loader(BaseModelLoader):
         goes_by_fingerprint = bool(server.named_address()) and not self._settings.checkpoint_id
         if goes_by_fingerprint and getattr(model, "secondary_weights", None):
             raise invalid(
-                f"{model_config.model} takes weights from other checkpoints too, which its "
+                f"{model_config.model} takes weights from further files too, which its "
                 f"fingerprint does not cover; give it a name in {NAME}.checkpoint_id"
             )
         if not self._claims.taken:
