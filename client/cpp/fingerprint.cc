@@ -49,7 +49,11 @@ class Fingerprinter final : public Uploader {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<WeightInfo> Finish() override { return WeightInfo{.version = digest_.Finish()}; }
+  absl::StatusOr<WeightInfo> Finish() override {
+    WeightInfo info;
+    info.version = digest_.Finish();
+    return info;
+  }
 
  private:
   void Add(UploadPart part, int64_t offset, Bytes data) {
