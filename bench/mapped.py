@@ -23,7 +23,7 @@ import torch
 
 import blockgemm
 import blockgemm.torch
-from blockgemm._torch_attach import attach
+from blockgemm._operators.attach import attach
 from blockgemm.testing import LocalServer
 
 # Batch, length, and whether the step is a graph.

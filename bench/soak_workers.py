@@ -110,7 +110,7 @@ class Mapped:
     def attach(self) -> None:
         import torch
 
-        from blockgemm._torch_attach import attach
+        from blockgemm._operators.attach import attach
 
         self._x = torch.from_numpy(STEADY_X).to(self._device)
         self._weight = attach(self._client, STEADY, device=self._device, placement="mapped")

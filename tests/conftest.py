@@ -83,7 +83,7 @@ def shm_client(server, client):
 @pytest.fixture
 def without_native(monkeypatch):
     """Clients made from now on are those of an installation without the native module."""
-    monkeypatch.setattr("blockgemm._native.AVAILABLE", False)
+    monkeypatch.setattr("blockgemm._transport.native.AVAILABLE", False)
 
 
 @pytest.fixture

@@ -29,9 +29,9 @@ LAYERS = [
 ]
 
 
-def sources(*folders):
+def sources(*folders, suffixes=SUFFIXES):
     files = (path for folder in folders for path in (ROOT / folder).rglob("*"))
-    return sorted(p for p in files if p.suffix in SUFFIXES and not p.is_symlink())
+    return sorted(p for p in files if p.suffix in suffixes and not p.is_symlink())
 
 
 def includes(*folders):
@@ -68,6 +68,7 @@ def test_generic_code_knows_no_kernel_family():
 
 
 def test_no_folder_is_a_pile():
-    files = sources("base", "kernels", "proto", "server", "client", "bench")
+    folders = ("base", "kernels", "proto", "server", "client", "bench")
+    files = sources(*folders, suffixes=SUFFIXES | {".py"})
     counts = collections.Counter(path.parent.relative_to(ROOT).as_posix() for path in files)
     assert {name: n for name, n in counts.items() if n > MOST_FILES_IN_A_FOLDER} == {}

@@ -4,7 +4,7 @@
 set(package ${PROJECT_BINARY_DIR}/python/blockgemm)
 file(MAKE_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS src/blockgemm/*.py* src/blockgemm/py.typed src/blockgemm/v1
-  src/blockgemm/_modules src/blockgemm/_vllm)
+  src/blockgemm/_modules src/blockgemm/_operators src/blockgemm/_transport src/blockgemm/_vllm)
 foreach(entry ${entries})
   cmake_path(GET entry FILENAME name)
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)

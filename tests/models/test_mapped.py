@@ -16,7 +16,7 @@ import blockgemm
 pytestmark = pytest.mark.models
 torch = pytest.importorskip("torch")
 pytest.importorskip("blockgemm._mapped", reason="built without Python's headers")
-attach = pytest.importorskip("blockgemm._torch_attach").attach
+attach = pytest.importorskip("blockgemm._operators.attach").attach
 
 W = normal(64, 128)
 OWNER, COMPUTE = "owner-0123456789abcdef", "compute-0123456789abcdef"

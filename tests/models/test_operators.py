@@ -7,7 +7,7 @@ from oracle import FORMATS, assert_close, normal, product, quantize
 pytestmark = pytest.mark.models
 torch = pytest.importorskip("torch")
 pytest.importorskip("blockgemm._mapped", reason="built without Python's headers")
-attach = pytest.importorskip("blockgemm._torch_attach").attach
+attach = pytest.importorskip("blockgemm._operators.attach").attach
 ops = torch.ops.blockgemm
 
 N, K, EXPERTS, INNER = 200, 384, 6, 128

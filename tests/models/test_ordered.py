@@ -28,7 +28,7 @@ def server(bin_dir):
 def device(pytestconfig, monkeypatch):
     """Without a GPU, the CPU's stand-in for a doorbell takes the same path."""
     device = torch.device(pytestconfig.getoption("--device"))
-    monkeypatch.setattr("blockgemm._torch_ordered._DEVICE_TYPE", device.type)
+    monkeypatch.setattr("blockgemm._operators.ordered._DEVICE_TYPE", device.type)
     return device
 
 

@@ -243,7 +243,7 @@ def test_a_lost_call_for_a_bias_leaves_the_old_version(client, fails, monkeypatc
         raise blockgemm.Error(grpc.StatusCode.UNAVAILABLE, "the connection was lost")
 
     with monkeypatch.context() as patch, fails("UNAVAILABLE"):
-        patch.setattr("blockgemm._torch_remote.RemoteRoute.gemm", lost)
+        patch.setattr("blockgemm._operators.remote.RemoteRoute.gemm", lost)
         remote.refresh(network)
     assert (versions(network), network.layers[1].bias.tolist()) == ({1}, before)
     remote.refresh(network)

@@ -1,4 +1,4 @@
-// blockgemm._core: client/core for Python. _core.pyi is its contract, and _native.py its only user.
+// blockgemm._core: client/core for Python. _core.pyi is its contract.
 // The links beside this file let a source distribution build without the rest of the repository.
 #include <exception>
 #include <optional>
@@ -199,7 +199,7 @@ PyObject* CloseDialogue(PyObject* handle, PyObject* timeout) {
 }
 
 PyObject* OpenStream(PyObject* handle, PyObject* timeout) {
-  // _stream.py's window bounds the replies, so a caller that pauses does not stall the server.
+  // stream.py's window bounds the replies, so a caller that pauses does not stall the server.
   const auto stream =
       std::make_shared<Stream>(Handle<Server>::Unwrap(handle), core::Backlog::kCaller);
   const Patience patience = PatienceOf(timeout);

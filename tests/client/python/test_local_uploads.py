@@ -19,19 +19,19 @@ W = normal(2048, 2048, dtype=BF16)
 @pytest.fixture
 def methods(monkeypatch):
     """The upload RPCs that this process begins."""
-    from blockgemm import _connection, _local_upload
+    from blockgemm._transport import connection, local_upload
 
     begun = []
-    ask, share = _connection.Connection.ask, _local_upload._Channel.__init__
+    ask, share = connection.Connection.ask, local_upload._Channel.__init__
     monkeypatch.setattr(
-        _connection.Connection,
+        connection.Connection,
         "ask",
         lambda self, method, *rest: (
             begun.extend({method} & {"UploadWeights"}) or ask(self, method, *rest)
         ),
     )
     monkeypatch.setattr(
-        _local_upload._Channel,
+        local_upload._Channel,
         "__init__",
         lambda *each: begun.append("UploadLocally") or share(*each),
     )

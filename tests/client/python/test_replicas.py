@@ -104,7 +104,7 @@ def test_replicas_that_differ_fail_get_and_can_be_listed_and_mended(
 def test_an_upload_fails_if_another_overtakes_it_on_one_replica(
     servers, both, each, monkeypatch, fails
 ):
-    ask, rivals = blockgemm._connection.Connection.ask, [each[0]]
+    ask, rivals = blockgemm._transport.connection.Connection.ask, [each[0]]
 
     def ask_and_be_overtaken(server, *arguments):
         reply = ask(server, *arguments)
@@ -112,7 +112,7 @@ def test_an_upload_fails_if_another_overtakes_it_on_one_replica(
             rivals.pop().upload("w", -W, format="mxfp4")
         return reply
 
-    monkeypatch.setattr(blockgemm._connection.Connection, "ask", ask_and_be_overtaken)
+    monkeypatch.setattr(blockgemm._transport.connection.Connection, "ask", ask_and_be_overtaken)
     with fails("FAILED_PRECONDITION", "repeat the upload"):
         both.upload("w", W, format="mxfp4")
     assert both.upload("w", W, format="mxfp4") == each[0].get("w") == each[1].get("w")
@@ -258,7 +258,7 @@ def test_a_name_stands_for_its_hosts_as_they_come_and_go(
         return [*found, (socket.AF_INET6, socket.SOCK_STREAM, 6, "", ("::1", listed[0], 0, 0))]
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(blockgemm._grpcio_replicas, "_REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr(blockgemm._transport.grpcio_replicas, "_REFRESH_SECONDS", 0.05)
     with blockgemm.Client("dns:///pool.test:1") as client:
         client.upload("w", W, format="mxfp4")
         assert each[1].list() == []

@@ -35,7 +35,7 @@ def connect():
 
         def make(path, address):
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("blockgemm._native.AVAILABLE", path != "grpcio")
+                patch.setattr("blockgemm._transport.native.AVAILABLE", path != "grpcio")
                 return stack.enter_context(blockgemm.Client(address, shm=path == "shm"))
 
         yield make

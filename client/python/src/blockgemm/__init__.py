@@ -19,7 +19,7 @@ from blockgemm._results import (
     WeightShape,
 )
 from blockgemm._security import Tls
-from blockgemm._shm import InPlaceCall
+from blockgemm._transport.shm import InPlaceCall
 
 __all__ = [
     "Activation",

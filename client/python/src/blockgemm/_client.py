@@ -8,20 +8,20 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from blockgemm import _native
 from blockgemm._arrays import Array
 from blockgemm._call import Call, GemmCall, GemmOptions
 from blockgemm._errors import Error, invalid
 from blockgemm._ffn import FfnCall, FfnOptions
-from blockgemm._grpcio_replicas import GrpcioReplicas
-from blockgemm._local_upload import LocalUploads
 from blockgemm._quantized import Quantized
 from blockgemm._remembered import RememberedCalls
 from blockgemm._results import FfnResult, Result
 from blockgemm._security import Credentials, FilePath, Tls
-from blockgemm._shm import InPlaceCall
 from blockgemm._spread import Spread
-from blockgemm._stream import SeparateCalls, in_order
+from blockgemm._transport import native
+from blockgemm._transport.grpcio_replicas import GrpcioReplicas
+from blockgemm._transport.local_upload import LocalUploads
+from blockgemm._transport.shm import InPlaceCall
+from blockgemm._transport.stream import SeparateCalls, in_order
 
 _SUBMIT_THREADS = 8
 _MAX_COPIES = 1024
@@ -57,9 +57,9 @@ class Client(Spread):
         if copies is not None and (type(copies) is not int or not 1 <= copies <= _MAX_COPIES):
             raise invalid(f"copies is {copies!r}; it must be an integer from 1 to {_MAX_COPIES}")
         self._shm, self._copies = bool(shm), copies or 0
-        if _native.AVAILABLE:
+        if native.AVAILABLE:
             credentials = Credentials(token, tls)
-            self._replicas = _native.NativeReplicas(address, credentials, self._shm, self._copies)
+            self._replicas = native.NativeReplicas(address, credentials, self._shm, self._copies)
         elif copies:
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, f"no copies: {_NO_NATIVE_PIECE}")
         else:
@@ -243,8 +243,8 @@ class Client(Spread):
     def _in_place(self, call: Call) -> InPlaceCall:
         if self._copies:
             raise invalid("a call in place belongs to one server, so not with copies")
-        if not self._shm or not isinstance(self._replicas, _native.NativeReplicas):
-            cause = "in_place needs shm=True" if _native.AVAILABLE else _NO_NATIVE_PIECE
+        if not self._shm or not isinstance(self._replicas, native.NativeReplicas):
+            cause = "in_place needs shm=True" if native.AVAILABLE else _NO_NATIVE_PIECE
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, cause)
         return InPlaceCall(self._replicas, call)
 

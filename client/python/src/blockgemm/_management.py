@@ -6,9 +6,7 @@ from typing import Any
 
 import grpc
 
-from blockgemm._connection import Connection
 from blockgemm._errors import Error, invalid
-from blockgemm._local_upload import LocalUploads
 from blockgemm._options import (
     ACCUMULATIONS,
     ELEMENTS,
@@ -18,8 +16,10 @@ from blockgemm._options import (
     encode_scale_groups,
     text,
 )
-from blockgemm._replicas import Replicas
 from blockgemm._results import Measurement, ServerInfo, Tactic, WeightInfo, WeightShape
+from blockgemm._transport.connection import Connection
+from blockgemm._transport.local_upload import LocalUploads
+from blockgemm._transport.replicas import Replicas
 from blockgemm._upload import Upload, Uploads
 from blockgemm.v1 import blockgemm_pb2 as pb
 

@@ -11,14 +11,14 @@ from typing import Any, Self
 from grpc import StatusCode
 
 from blockgemm import _shards
-from blockgemm._connection import Connection, Dialogue
 from blockgemm._errors import Error
 from blockgemm._management import Management
-from blockgemm._native import NativeReplicas
 from blockgemm._options import text
 from blockgemm._placement import Placement
-from blockgemm._replicas import Replicas, on_each
 from blockgemm._results import ModelInfo, WeightInfo, is_spread
+from blockgemm._transport.connection import Connection, Dialogue
+from blockgemm._transport.native import NativeReplicas
+from blockgemm._transport.replicas import Replicas, on_each
 from blockgemm._upload import Upload, Uploads
 from blockgemm.v1 import blockgemm_pb2 as pb
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from grpc import StatusCode
 
 from blockgemm import _shards
-from blockgemm._connection import Connection
 from blockgemm._errors import Error
-from blockgemm._local_upload import LocalUploads
-from blockgemm._native import NativeReplicas
 from blockgemm._options import bounded
 from blockgemm._results import WeightInfo
+from blockgemm._transport.connection import Connection
+from blockgemm._transport.local_upload import LocalUploads
+from blockgemm._transport.native import NativeReplicas
 from blockgemm._upload import Upload
 from blockgemm.v1 import blockgemm_pb2 as pb
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import grpc
 
-from blockgemm._cancellation import Cancellation
 from blockgemm._errors import Error, closed, timed_out
 from blockgemm._options import bounded
+from blockgemm._transport.cancellation import Cancellation
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVa
 
 from numpy.typing import NDArray
 
-from blockgemm import _client, _models, _shm
+from blockgemm import _client, _models
 from blockgemm._arrays import Array
 from blockgemm._call import Call, GemmCall, GemmOptions
 from blockgemm._ffn import FfnOptions
@@ -22,8 +22,9 @@ from blockgemm._options import bounded
 from blockgemm._quantized import Quantized
 from blockgemm._results import FfnResult, ModelInfo, Result, WeightInfo
 from blockgemm._security import FilePath, Tls
-from blockgemm._stream import WINDOW
 from blockgemm._threads import Threads
+from blockgemm._transport import shm
+from blockgemm._transport.stream import WINDOW
 
 __all__ = ["Client", "HeldModel", "InPlaceCall", "ModelUpdate"]
 
@@ -74,7 +75,7 @@ def _staged(upload: Callable[Concatenate[Any, P], T]) -> _Method[P, T]:
     return call
 
 
-class InPlaceCall(_Twin[_shm.InPlaceCall]):
+class InPlaceCall(_Twin[shm.InPlaceCall]):
     """As `blockgemm.InPlaceCall`. Await each `run` before the next `route` or `run`."""
 
     @property

@@ -17,9 +17,9 @@ from blockgemm._modules.mlp import fuse_mlp
 from blockgemm._modules.stacks import holds_experts
 from blockgemm._modules.survey import Report, Survey, report
 from blockgemm._modules.versions import refresh
+from blockgemm._operators.attach import attach
+from blockgemm._operators.ordered import raise_pending
 from blockgemm._options import Activation
-from blockgemm._torch_attach import attach
-from blockgemm._torch_ordered import raise_pending
 
 __all__ = [
     "RemoteExperts",

@@ -11,9 +11,9 @@ from torch import Tensor
 from blockgemm._client import Client
 from blockgemm._errors import invalid
 from blockgemm._models import HeldModel
+from blockgemm._operators.attach import PLACEMENTS, Attached, attach
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
-from blockgemm._torch_attach import PLACEMENTS, Attached, attach
 
 _MARKER = "marker"
 _NOT_SAVED = (

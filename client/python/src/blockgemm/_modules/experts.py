@@ -12,9 +12,9 @@ from blockgemm._modules.base import Quantization, RemoteModule, Site, quantizati
 from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source, check_fit
 from blockgemm._modules.stacks import Reading, read_experts
+from blockgemm._operators.attach import Attached
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
-from blockgemm._torch_attach import Attached
 from blockgemm._upload import Uploads
 
 

@@ -12,9 +12,9 @@ from blockgemm._client import Client
 from blockgemm._errors import invalid
 from blockgemm._modules.absent import AbsentWeight, absent_weight
 from blockgemm._modules.base import RemoteModule, Site, is_watched
+from blockgemm._operators.attach import Attached
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
-from blockgemm._torch_attach import Attached
 
 
 class RemoteLinear(RemoteModule, torch.nn.Linear):

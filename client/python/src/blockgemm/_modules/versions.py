@@ -12,8 +12,8 @@ from blockgemm._client import Client
 from blockgemm._errors import Error
 from blockgemm._models import UNNAMED, HeldModel
 from blockgemm._modules.base import RemoteModule
+from blockgemm._operators.attach import Attached
 from blockgemm._results import ModelInfo, WeightInfo
-from blockgemm._torch_attach import Attached
 from blockgemm._upload import Uploads
 
 T = TypeVar("T")

@@ -24,8 +24,8 @@ from vllm.platforms import current_platform
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
+from blockgemm._operators.attach import Attached, attach
 from blockgemm._results import WeightInfo
-from blockgemm._torch_attach import Attached, attach
 from blockgemm._upload import Uploads
 from blockgemm._vllm import server
 from blockgemm._vllm.claims import Claims

@@ -12,8 +12,8 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
-from blockgemm._torch_attach import Attached
-from blockgemm._torch_ordered import raise_pending
+from blockgemm._operators.attach import Attached
+from blockgemm._operators.ordered import raise_pending
 from blockgemm._vllm.gating import read_gating
 
 

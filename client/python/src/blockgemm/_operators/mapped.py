@@ -16,6 +16,14 @@ from torch import Tensor
 
 from blockgemm import _arrays, _mapped, _quantized
 from blockgemm._errors import invalid
+from blockgemm._operators.operands import (
+    check_scale_rows,
+    plain,
+    plain_routing,
+    quantized_x,
+    rows_of,
+)
+from blockgemm._operators.ops import output_type
 from blockgemm._options import (
     GATE_LAYOUTS,
     GATINGS,
@@ -26,8 +34,6 @@ from blockgemm._options import (
     encode_activation,
 )
 from blockgemm._results import WeightInfo
-from blockgemm._torch_operands import check_scale_rows, plain, plain_routing, quantized_x, rows_of
-from blockgemm._torch_ops import output_type
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 _MAX_REMEMBERED_CALLS = 256  # A caller may change alpha at every call.

@@ -9,13 +9,13 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from blockgemm import _native
 from blockgemm._arrays import Array
 from blockgemm._call import Call
 from blockgemm._errors import Error
 from blockgemm._options import bounded
+from blockgemm._transport import native
 
-if TYPE_CHECKING or _native.AVAILABLE:
+if TYPE_CHECKING or native.AVAILABLE:
     from blockgemm import _core
 
 _ALIGNMENT = 256
@@ -30,7 +30,7 @@ class InPlaceCall:
         x: Write X here before each `run`.
     """
 
-    def __init__(self, replicas: _native.NativeReplicas, call: Call) -> None:
+    def __init__(self, replicas: native.NativeReplicas, call: Call) -> None:
         self._region, data = replicas.open_region()
         self._memory = np.frombuffer(data, np.uint8)
         self._reserved = 0

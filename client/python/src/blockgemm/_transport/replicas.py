@@ -1,7 +1,7 @@
 """The servers behind a client's address.
 
-_native.py implements this with the C++ client's own call path. An installation without that has
-_grpcio_replicas.py, which tests/client/python/test_scenarios.py holds to the same behaviour.
+native.py implements this with the C++ client's own call path. An installation without that has
+grpcio_replicas.py, which tests/client/python/test_scenarios.py holds to the same behaviour.
 """
 
 import abc
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from blockgemm._arrays import Array
 from blockgemm._call import Call
-from blockgemm._cancellation import inherited
-from blockgemm._connection import Connection
 from blockgemm._errors import Error, ReplicaError, closed, invalid
-from blockgemm._stream import Pipe
+from blockgemm._transport.cancellation import inherited
+from blockgemm._transport.connection import Connection
+from blockgemm._transport.stream import Pipe
 
 S = TypeVar("S")
 T = TypeVar("T")

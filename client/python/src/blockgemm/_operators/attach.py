@@ -10,17 +10,17 @@ from grpc import StatusCode
 from torch import Tensor
 
 from blockgemm._client import Client
-from blockgemm._connection import Connection
 from blockgemm._errors import Error, invalid
+from blockgemm._operators.ops import Route, make_handle, redirect
+from blockgemm._operators.remote import RemoteRoute, Settings
 from blockgemm._options import Activation
 from blockgemm._results import WeightInfo
 from blockgemm._shards import shards_in
-from blockgemm._torch_ops import Route, make_handle, redirect
-from blockgemm._torch_remote import RemoteRoute, Settings
+from blockgemm._transport.connection import Connection
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 if TYPE_CHECKING:
-    from blockgemm._torch_mapped import MappedRoute
+    from blockgemm._operators.mapped import MappedRoute
 
 PLACEMENTS = ("auto", "mapped", "remote")
 _TICKET_SECONDS = 30.0
@@ -162,7 +162,7 @@ class Attached:
 
     def _map(self, mapper: _Mapper, predecessor: Route | None) -> Route:
         from blockgemm import _mapped
-        from blockgemm._torch_mapped import MappedRoute
+        from blockgemm._operators.mapped import MappedRoute
 
         if isinstance(predecessor, MappedRoute) and predecessor.mapper is mapper:
             weight = _mapped.map_successor(mapper.native, predecessor.weight, self.info.version)

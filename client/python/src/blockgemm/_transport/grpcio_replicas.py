@@ -18,11 +18,11 @@ from grpc import StatusCode
 from numpy.typing import NDArray
 
 from blockgemm._call import Call
-from blockgemm._connection import Connection
 from blockgemm._errors import Error, invalid, timed_out
-from blockgemm._grpcio_connection import GrpcioConnection
-from blockgemm._replicas import LOCAL_FAILURES, Replicas, joined
 from blockgemm._security import Credentials
+from blockgemm._transport.connection import Connection
+from blockgemm._transport.grpcio_connection import GrpcioConnection
+from blockgemm._transport.replicas import LOCAL_FAILURES, Replicas, joined
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from blockgemm import _cancellation
 from blockgemm._call import Call
-from blockgemm._cancellation import cancellable
-from blockgemm._connection import Connection, Dialogue
 from blockgemm._errors import Error, timed_out, translated
 from blockgemm._security import Credentials
+from blockgemm._transport import cancellation
+from blockgemm._transport.cancellation import cancellable
+from blockgemm._transport.connection import Connection, Dialogue
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 _SERVICE = "/blockgemm.v1.BlockGemm/"
@@ -148,7 +148,7 @@ class GrpcioConnection(Connection):
 
     def _ask(self, method: str, request: bytes, timeout: float | None) -> bytes:
         rpc: Any = self._channel.unary_unary(_SERVICE + method)
-        if _cancellation.current() is None:  # This way needs no thread of grpcio's.
+        if cancellation.current() is None:  # This way needs no thread of grpcio's.
             with translated():
                 reply: bytes = rpc(request, timeout, self._metadata)
         else:

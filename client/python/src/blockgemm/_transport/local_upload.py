@@ -16,9 +16,9 @@ from grpc import StatusCode
 
 from blockgemm import _arrays
 from blockgemm._arrays import Array, DType
-from blockgemm._connection import Connection
 from blockgemm._errors import Error
 from blockgemm._options import bounded
+from blockgemm._transport.connection import Connection
 from blockgemm._upload import Upload
 from blockgemm.v1 import blockgemm_pb2 as pb
 

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from blockgemm import _errors
 from blockgemm._arrays import Array
 from blockgemm._call import Call
-from blockgemm._connection import Connection, Dialogue
 from blockgemm._errors import Error, ReplicaError
 from blockgemm._options import bounded
-from blockgemm._replicas import Replicas, joined
 from blockgemm._security import Credentials
+from blockgemm._transport.connection import Connection, Dialogue
+from blockgemm._transport.replicas import Replicas, joined
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 T = TypeVar("T")

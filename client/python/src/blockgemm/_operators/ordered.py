@@ -18,11 +18,11 @@ from torch import Tensor
 from blockgemm._call import Call
 from blockgemm._client import Client
 from blockgemm._errors import Error
-from blockgemm._native import NativeReplicas
-from blockgemm._torch_operands import plain
+from blockgemm._operators.operands import plain
+from blockgemm._transport.native import NativeReplicas
 
 if TYPE_CHECKING:
-    from blockgemm._torch_remote import Settings
+    from blockgemm._operators.remote import Settings
 
 try:
     from blockgemm import _mapped

@@ -8,15 +8,15 @@ import torch
 from grpc import StatusCode
 from torch import Tensor
 
-from blockgemm import _torch_ordered
 from blockgemm._call import Call, GemmCall
 from blockgemm._client import Client
 from blockgemm._errors import Error, invalid
 from blockgemm._ffn import FfnCall
+from blockgemm._operators import ordered
+from blockgemm._operators.operands import check_scale_rows, plain_routing, quantized_x, rows_of
+from blockgemm._operators.ops import output_type
 from blockgemm._options import Activation, Divisor
 from blockgemm._results import WeightInfo
-from blockgemm._torch_operands import check_scale_rows, plain_routing, quantized_x, rows_of
-from blockgemm._torch_ops import output_type
 
 _RETRY_PAUSE_SECONDS = 0.05
 
@@ -55,7 +55,7 @@ class RemoteRoute:
 
         tensors = (x, x_scales, bias, c)  # In the order of a call's operands.
         on_host = group_rows is None or group_rows.is_cpu
-        stream = _torch_ordered.stream_for(self.client, tensors) if on_host else None
+        stream = ordered.stream_for(self.client, tensors) if on_host else None
         if stream is None:
             _refuse_capture(x)
             return wait()
@@ -89,7 +89,7 @@ class RemoteRoute:
             routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
             return self._wait(self.client.ffn, *names, x, **routing, **options)
 
-        stream = _torch_ordered.stream_for(self.client, (x, expert_ids, expert_weights))
+        stream = ordered.stream_for(self.client, (x, expert_ids, expert_weights))
         if stream is None:
             _refuse_capture(x)
             return wait()

@@ -1,0 +1,1 @@
+"""How calls and uploads reach a server: connections, replicas, streams and shared memory."""
