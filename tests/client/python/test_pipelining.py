@@ -1,3 +1,4 @@
+import gc
 import itertools
 import queue
 import signal
@@ -5,11 +6,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 from oracle import assert_close, normal, product
 
 import blockgemm
+from blockgemm._transport.native import NativePipe
 
 W = normal(64, 64)
 X = normal(2, 64)
@@ -50,9 +53,21 @@ def test_stream_may_feed_on_its_own_outputs(caller):
         inputs.put(y)
 
 
-def test_leaving_an_endless_stream_stops_reading_it(client):
+@pytest.mark.parametrize("cuts_a_send", [False, True])
+def test_leaving_an_endless_stream_stops_reading_it(client, request, monkeypatch, cuts_a_send):
     client.upload("w", W, format="mxfp4")
     counter, released = itertools.count(), threading.Event()
+    send, sent = NativePipe.send, itertools.count()
+
+    def send_only_one(pipe, call):
+        if next(sent):
+            raise blockgemm.Error(grpc.StatusCode.CANCELLED, "the RPC was cancelled")
+        send(pipe, call)
+
+    if cuts_a_send:
+        monkeypatch.setattr(NativePipe, "send", send_only_one)
+    gc.disable()
+    request.addfinalizer(gc.enable)
 
     def endless():
         try:

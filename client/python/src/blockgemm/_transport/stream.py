@@ -73,6 +73,7 @@ def in_order(pipe: Pipe, calls: Iterable[Call]) -> Iterator[Array]:
     closed = False
 
     def send() -> None:
+        nonlocal calls
         try:
             for call in calls:
                 events.put(call)
@@ -85,6 +86,7 @@ def in_order(pipe: Pipe, calls: Iterable[Call]) -> Iterator[Array]:
         else:
             events.put(None)
         finally:
+            calls = ()  # An error's traceback would keep the caller's batches until a collection.
             pipe.close_send()
 
     def next_event() -> Call | BaseException | None:
