@@ -1,5 +1,6 @@
 """What the server answers, free of protobuf."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -75,7 +76,7 @@ class WeightInfo:
             l=message.l,
             n=message.n,
             k=message.k,
-            activation=decode_activation(message.activation),
+            activation=_shared_activation(message.activation.SerializeToString()),
             batch_invariant=message.batch_invariant,
             has_bias=message.has_bias,
             global_scale=decode_scale(message.global_scale),
@@ -85,6 +86,12 @@ class WeightInfo:
             zero_points=groups.zero_points,
             scale_dtype=_TYPE_NAMES.get(groups.scale_type),
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_activation(serialized: bytes) -> Activation:
+    """Most of a model's hundreds of weights have the same Q, and every refresh decodes them all."""
+    return decode_activation(pb.Activation.FromString(serialized))
 
 
 @dataclass(frozen=True)
@@ -139,10 +146,11 @@ class ModelInfo:
         accounts = list(by_server.values())
         message = accounts[0]
         listed = {weight.name: weight.version for weight in message.weights}
-        absent = set(listed)
+        absent, spread = set(listed), False
         for each in accounts:
-            absent -= {w.name for w in each.weights if not w.elsewhere}.difference(each.missing)
-        spread = any(map(is_spread, accounts))
+            here = {weight.name for weight in each.weights if not weight.elsewhere}
+            absent -= here.difference(each.missing)
+            spread |= len(here) < len(each.weights)
         total = sum if spread else max
         return cls(
             name=message.name,
