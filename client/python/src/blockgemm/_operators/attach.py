@@ -20,7 +20,7 @@ from blockgemm._transport.connection import Connection
 from blockgemm.v1 import blockgemm_pb2 as pb
 
 if TYPE_CHECKING:
-    from blockgemm._operators.mapped import MappedRoute
+    from blockgemm._operators.mapped import MappedRoute, Mapper
 
 PLACEMENTS = ("auto", "mapped", "remote")
 _TICKET_SECONDS = 30.0
@@ -33,15 +33,7 @@ _NOT_OFFERED = (
     StatusCode.UNIMPLEMENTED,
 )
 
-
-class _Mapper:
-    """One connection that maps, which the weights of one server and device share and keep open."""
-
-    def __init__(self, native: Any) -> None:
-        self.native = native
-
-
-_mappers: weakref.WeakValueDictionary[tuple[Connection, torch.device], _Mapper] = (
+_mappers: weakref.WeakValueDictionary[tuple[Connection, torch.device], "Mapper"] = (
     weakref.WeakValueDictionary()
 )
 _refusals: weakref.WeakKeyDictionary[Connection, tuple[float, StatusCode, str]] = (
@@ -138,14 +130,14 @@ class Attached:
             if (mapper := _mappers.get((server, self.device))) is not None:
                 offered = True
                 try:
-                    return self._map(mapper, predecessor)
+                    return mapper.map(self.info, self._settings.activation, predecessor)
                 except Error as error:
                     if error.code != StatusCode.UNAVAILABLE:  # Else the server may have restarted.
                         raise
             ticket = _ticket_of(server, self._settings.placement == "mapped")
             offered = True
             mapper = _mappers[server, self.device] = _open(ticket, self.device)
-            return self._map(mapper, None)
+            return mapper.map(self.info, self._settings.activation, None)
 
         try:
             if shards_in(self.info.name, self.info.version):
@@ -159,16 +151,6 @@ class Attached:
                 text = f"blockgemm makes remote calls, as it cannot map weights: {error.message}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         return None
-
-    def _map(self, mapper: _Mapper, predecessor: Route | None) -> Route:
-        from blockgemm import _mapped
-        from blockgemm._operators.mapped import MappedRoute
-
-        if isinstance(predecessor, MappedRoute) and predecessor.mapper is mapper:
-            weight = _mapped.map_successor(mapper.native, predecessor.weight, self.info.version)
-        else:
-            weight = _mapped.map(mapper.native, self.info.name, self.info.version)
-        return MappedRoute(mapper, weight, self.info, self.device, self._settings.activation)
 
 
 def attach(
@@ -210,16 +192,15 @@ def _ticket_of(server: Connection, insist: bool) -> Any:
         raise
 
 
-def _open(ticket: pb.OpenMappingResponse, device: torch.device) -> _Mapper:
+def _open(ticket: pb.OpenMappingResponse, device: torch.device) -> "Mapper":
     try:
-        from blockgemm import _mapped
+        from blockgemm._operators.mapped import Mapper
     except ImportError as error:
         raise Error(
             StatusCode.FAILED_PRECONDITION,
             f"the package blockgemm-server, which has the kernels, is not installed ({error})",
         ) from None
-    name = f"hip:{device.index}" if device.type == "cuda" and torch.version.hip else str(device)
-    return _Mapper(_mapped.open(ticket.socket, ticket.ticket, name, torch.get_num_threads()))
+    return Mapper(ticket, device)
 
 
 def _resolved(device: torch.device | str) -> torch.device:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import array
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -48,10 +48,29 @@ class _Gemm(NamedTuple):
     y_dtype: torch.dtype
 
 
+class Mapper:
+    """One connection that maps, which the weights of one server and device share and keep open."""
+
+    def __init__(self, ticket: pb.OpenMappingResponse, device: torch.device) -> None:
+        name = f"hip:{device.index}" if device.type == "cuda" and torch.version.hip else str(device)
+        self._native = _mapped.open(ticket.socket, ticket.ticket, name, torch.get_num_threads())
+        self._device = device
+
+    def map(
+        self, info: WeightInfo, activation: str | Activation | None, predecessor: object
+    ) -> MappedRoute:
+        """If `predecessor` is one of its own routes, the new one may await taking over from it."""
+        if isinstance(predecessor, MappedRoute) and predecessor.mapper is self:
+            weight = _mapped.map_successor(self._native, predecessor.weight, info.version)
+        else:
+            weight = _mapped.map(self._native, info.name, info.version)
+        return MappedRoute(self, weight, info, self._device, activation)
+
+
 class MappedRoute:
     def __init__(
         self,
-        mapper: object,
+        mapper: Mapper,
         weight: _mapped.Weight,
         info: WeightInfo,
         device: torch.device,
@@ -60,14 +79,13 @@ class MappedRoute:
         self.mapper, self.weight, self.info = mapper, weight, info
         self._device, self._activation = device, activation
         self._gemms: dict[object, _Gemm] = {}
-        self._layers: weakref.WeakKeyDictionary[MappedRoute, dict[object, _mapped.Ffn]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._index = -1 if device.type == "cpu" else device.index
-        self._stream: Callable[[int], int] = (
-            (lambda _: 0) if device.type == "cpu" else torch._C._cuda_getCurrentRawStream
-        )
-        if device.type != "cpu":
+        # Made at the first `ffn`: few weights need it, and a refresh would pay for it with each.
+        self._layers: MutableMapping[MappedRoute, dict[object, _mapped.Ffn]] | None = None
+        self._stream: Callable[[int], int]
+        if device.type == "cpu":
+            self._index, self._stream = -1, _no_stream
+        else:
+            self._index, self._stream = device.index, torch._C._cuda_getCurrentRawStream
             weakref.finalize(self, _release, weight).atexit = False
 
     @property
@@ -144,6 +162,8 @@ class MappedRoute:
             expert_ids = self._operand(ids, "expert_ids")
             expert_weights = self._operand(weights, "expert_weights")
             top_k = expert_ids.shape[-1]
+        if self._layers is None:
+            self._layers = weakref.WeakKeyDictionary()
         if (layers := self._layers.get(down)) is None:
             layers = self._layers[down] = {}
         key = (x.dtype, top_k, *options.items())
@@ -289,6 +309,10 @@ class MappedRoute:
             return counts.to(self._device, torch.int32).contiguous(), None
         all_in_first = m * (torch.arange(matrices, device=counts.device) == 0)
         return self._operand(torch.where(sound, counts, all_in_first).int(), "group_rows"), sound
+
+
+def _no_stream(_: int) -> int:
+    return 0
 
 
 def _remember(calls: dict[object, Any], key: object, call: Any) -> Any:
