@@ -193,6 +193,28 @@ def test_an_interrupt_does_not_stop_a_refresh_halfway(client, device, monkeypatc
     assert versions(network) == {2}
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_refresh_pauses_the_collector_and_leaves_it_as_it_was(client, monkeypatch, enabled):
+    commit(client, 1)
+    network, seen = attach(client, placement="mapped"), []
+    commit(client, 2)
+
+    def interrupted(_):
+        seen.append(gc.isenabled())
+        raise KeyboardInterrupt
+
+    try:
+        (gc.enable if enabled else gc.disable)()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(client, "hold", interrupted)
+            remote.refresh(network)
+        assert (seen, gc.isenabled()) == ([False], enabled)
+        remote.refresh(network)
+        assert (versions(network), gc.isenabled()) == ({2}, enabled)
+    finally:
+        gc.enable()
+
+
 def test_large_tensors_go_from_their_device_to_the_same_version(client, device):
     weight, bias = torch.randn(2049, 2049).bfloat16(), torch.randn(2049)
     infos = [

@@ -151,10 +151,10 @@ class RemoteModule(torch.nn.Module):
         """
         return None
 
-    def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
-        """Takes the new versions of any of its weights."""
-        if self._attached in renewed:
-            self._attached = renewed[self._attached]
+    def _renew(self, renewed: Mapping[Attached, Attached], holds: tuple[HeldModel, ...]) -> None:
+        """Takes the new versions of any of its weights, and the holds that keep them."""
+        own = self.__dict__  # Module.__setattr__ is slow, and a refresh has hundreds of layers.
+        own["_attached"], own["_held_models"] = renewed.get(self._attached, self._attached), holds
 
     def _move(self, device: torch.device) -> None:
         self._hold(self._attached.to(device))

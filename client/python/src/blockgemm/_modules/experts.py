@@ -8,6 +8,7 @@ from torch import Tensor
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
+from blockgemm._models import HeldModel
 from blockgemm._modules.base import Quantization, RemoteModule, Site, quantization_of
 from blockgemm._modules.layers import why_patched
 from blockgemm._modules.names import Source, check_fit
@@ -137,8 +138,8 @@ class RemoteExperts(RemoteModule):
     def _attachments(self) -> tuple[Attached, ...]:
         return self._attached, self._down
 
-    def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
-        super()._renew(renewed)
+    def _renew(self, renewed: Mapping[Attached, Attached], holds: tuple[HeldModel, ...]) -> None:
+        super()._renew(renewed, holds)
         self._down = renewed.get(self._down, self._down)
 
     def _move(self, device: torch.device) -> None:

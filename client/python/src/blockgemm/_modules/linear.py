@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
+from blockgemm._models import HeldModel
 from blockgemm._modules.absent import AbsentWeight, absent_weight
 from blockgemm._modules.base import RemoteModule, Site, is_watched
 from blockgemm._operators.attach import Attached
@@ -207,8 +208,8 @@ class RemoteRows(RemoteLinear):
             return y.index_select(-1, self._order)
         return y.narrow(-1, self._first, self.out_features).contiguous()  # Models `view` it.
 
-    def _renew(self, renewed: Mapping[Attached, Attached]) -> None:
-        super()._renew(renewed)
+    def _renew(self, renewed: Mapping[Attached, Attached], holds: tuple[HeldModel, ...]) -> None:
+        super()._renew(renewed, holds)
         self._product.forget()
 
     def _move(self, device: torch.device) -> None:

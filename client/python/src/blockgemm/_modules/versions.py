@@ -1,5 +1,6 @@
 """Keeps all of a torch model's stand-ins at one version of each model on the server."""
 
+import gc
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -120,6 +121,19 @@ def refresh(model: torch.nn.Module) -> list[str]:
     Call it between steps. If it fails, the model keeps the versions that it had. Mapped weights
     keep their addresses, so CUDA graphs compute with the new values. Where they cannot, it warns.
     """
+    # The new versions' objects could set off a full collection, which takes hundreds of
+    # milliseconds once torch is imported. By the end the old ones are freed, and offset them.
+    collecting = gc.isenabled()
+    try:
+        if collecting:  # Else another thread's refresh may be about to enable it for good.
+            gc.disable()
+        return _refresh(model)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _refresh(model: torch.nn.Module) -> list[str]:
     by_client: dict[Client, list[RemoteModule]] = defaultdict(list)
     for module in model.modules():
         if isinstance(module, RemoteModule):
@@ -143,8 +157,7 @@ def refresh(model: torch.nn.Module) -> list[str]:
             new.take_over(old)
         for client, modules in by_client.items():
             for module in modules:
-                module._renew(renewed)
-                module._held_models = holds[client]
+                module._renew(renewed, holds[client])
         for refill in refills:
             refill()
 
@@ -154,7 +167,7 @@ def refresh(model: torch.nn.Module) -> list[str]:
         switch()
         raise
     if any(new.handle is not old.handle and new.handle.is_cuda for old, new in renewed.items()):
-        warnings.warn(_STALE_GRAPHS, RuntimeWarning, stacklevel=2)
+        warnings.warn(_STALE_GRAPHS, RuntimeWarning, stacklevel=3)
     return sorted({each.info.name for each in renewed})
 
 
