@@ -41,6 +41,7 @@ def replace(flags: argparse.Namespace, client: blockgemm.Client, served: Any) ->
 
     step = forward if flags.device == "cpu" else llama.captured(forward)
     trained = layers_of(llama.build(flags.model, flags.device))
+    refreshes = []
     for _ in range(flags.updates):
         before = step().clone()
         usual = statistics.median(seconds_of(lambda: step().cpu()) for _ in range(20))
@@ -62,6 +63,7 @@ def replace(flags: argparse.Namespace, client: blockgemm.Client, served: Any) ->
         if not torch.equal(step(), before):
             raise SystemExit("the commit changed a model that had not refreshed")
         refreshing = seconds_of(lambda: blockgemm.torch.refresh(served))
+        refreshes.append(refreshing)
         after = seconds_of(lambda: step().cpu())
         if torch.equal(step(), before) or not torch.equal(step(), forward()):
             raise SystemExit("the graph does not compute with the new weights")
@@ -70,6 +72,12 @@ def replace(flags: argparse.Namespace, client: blockgemm.Client, served: Any) ->
             f"A step takes {1000 * usual:.1f} ms, at most {1000 * longest:.1f} during the commit, "
             f"and {1000 * after:.1f} after a refresh of {1000 * refreshing:.1f} ms.",
             flush=True,
+        )
+    if refreshes:
+        print(
+            f"Over {len(refreshes)} updates of {len(trained)} weights, the median refresh took "
+            f"{1000 * statistics.median(refreshes):.1f} ms and the worst "
+            f"{1000 * max(refreshes):.1f} ms."
         )
 
 
