@@ -34,6 +34,22 @@ def test_experts_and_linear_layers_under_torch_compile(engine, client, tmp_path)
     assert stacks(client) == [(4, 128, 256)] * 2
 
 
+@pytest.mark.parametrize("placement", ["mapped", "remote"])
+def test_the_compiled_graph_quantizes_x_under_a_static_scale(
+    engine, tmp_path, monkeypatch, placement
+):
+    from blockgemm._vllm.static_fp8 import _ScaledRoute
+
+    types, gemm = set(), _ScaledRoute.gemm
+    monkeypatch.setattr(
+        _ScaledRoute, "gemm", lambda self, x, *a, **k: types.add(x.dtype) or gemm(self, x, *a, **k)
+    )
+    model = write_quantized(tmp_path, "llama", "fp8_static")
+    with engine(tmp_path, {"placement": placement}, enforce_eager=False) as llm:
+        assert distance(generate(llm), model) < FP8
+    assert types == {torch.float8_e4m3fn}
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
     ("scheme", "format", "activation"),

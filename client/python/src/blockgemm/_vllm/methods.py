@@ -14,6 +14,7 @@ from blockgemm._client import Client
 from blockgemm._errors import invalid
 from blockgemm._operators.attach import Attached
 from blockgemm._operators.ordered import raise_pending
+from blockgemm._vllm import static_fp8
 from blockgemm._vllm.gating import read_gating
 
 
@@ -46,9 +47,13 @@ class _OnServer:
 class BlockgemmLinearMethod(_OnServer, LinearMethodBase):
     def __init__(self, layer: Any, weight: Attached) -> None:
         self._install(layer, "weight", blockgemm_weight=weight)
+        self._is_static_fp8 = static_fp8.install(layer, weight)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = torch.ops.blockgemm.gemm(x, layer.blockgemm_weight)
+        if self._is_static_fp8 and torch.compiler.is_compiling():
+            y = static_fp8.multiply(layer, x)
+        else:
+            y = torch.ops.blockgemm.gemm(x, layer.blockgemm_weight)
         # vLLM decides in each call whether the bias is due. The compiler fuses the addition.
         return y if bias is None else y + bias
 
