@@ -157,6 +157,7 @@ def test_auto_warns_if_the_server_shares_and_the_caller_cannot_map(client, devic
     info = client.upload("w", W, format="mxfp4")
     monkeypatch.delattr(blockgemm, "_mapped")
     monkeypatch.setitem(sys.modules, "blockgemm._mapped", None)
+    monkeypatch.delitem(sys.modules, "blockgemm._operators.mapped", raising=False)
     with pytest.warns(RuntimeWarning, match="blockgemm-server"):
         assert attach(client, info, device=device).placement == "remote"
 
