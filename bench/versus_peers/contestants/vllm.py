@@ -1,5 +1,6 @@
 """vLLM's own kernels, and cuBLASLt behind vLLM's quantizer."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -21,8 +22,11 @@ def marlin(case: Product, weights: tuple[Weight]) -> Callable[[], Call]:
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
     locks = torch.zeros(4 * multiprocessors, dtype=torch.int32, device="cuda")
 
+    # A global scale and zero points; and in vLLM 0.33, before them, scales of X.
+    unused = [None] * (2 + ("a_scales" in inspect.signature(ops.marlin_gemm).parameters))
+
     def copy() -> Call:
-        own = codes.clone(), None, scales.clone(), None, None, locks, scalar_types.uint4b8
+        own = codes.clone(), None, scales.clone(), *unused, locks, scalar_types.uint4b8
         return lambda x: ops.marlin_gemm(x, None, *own, len(x), n, k, use_fp32_reduce=True)
 
     return copy
