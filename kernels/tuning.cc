@@ -95,6 +95,7 @@ TuningTable::Key TuningTable::KeyOf(const Problem& problem) {
 void TuningTable::Set(const Problem& problem, std::string_view tactic) {
   const absl::MutexLock lock(&mutex_);
   tactics_[KeyOf(problem)] = tactic;
+  ++revision_;
 }
 
 std::optional<std::string> TuningTable::Find(const Problem& problem) const {
@@ -108,6 +109,11 @@ std::optional<std::string> TuningTable::Find(const Problem& problem) const {
 int64_t TuningTable::size() const {
   const absl::ReaderMutexLock lock(&mutex_);
   return std::ssize(tactics_);
+}
+
+int64_t TuningTable::revision() const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  return revision_;
 }
 
 std::vector<std::string> TuningTable::Unusable(const Backend& backend) const {
@@ -191,6 +197,7 @@ absl::StatusOr<std::vector<std::string>> TuningTable::AddJson(std::string_view j
   }
   const absl::MutexLock lock(&mutex_);
   for (auto& [key, tactic] : added) tactics_[key] = std::move(tactic);
+  ++revision_;
   return warnings;
 }
 

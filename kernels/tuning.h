@@ -29,6 +29,8 @@ class TuningTable {
   void Set(const Problem& problem, std::string_view tactic);
   std::optional<std::string> Find(const Problem& problem) const;
   int64_t size() const;
+  // Grows whenever entries are set or added.
+  int64_t revision() const;
   // A warning for each entry whose tactic `backend` does not offer, as after a slip in an editor.
   std::vector<std::string> Unusable(const Backend& backend) const;
 
@@ -51,6 +53,7 @@ class TuningTable {
   const std::string build_;
   mutable absl::Mutex mutex_;
   std::map<Key, std::string> tactics_ ABSL_GUARDED_BY(mutex_);
+  int64_t revision_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace blockgemm

@@ -116,6 +116,18 @@ TEST(Tuning, AFileServesOnlyItsDeviceAndBuild) {
   EXPECT_THAT(same.Save(path + "/below"), IsError(absl::StatusCode::kNotFound, "cannot write"));
 }
 
+TEST(Tuning, EveryChangeIsANewRevision) {
+  TuningTable table("H100", "abc");
+  table.Set(At(4), "small");
+  const std::string json = table.ToJson();
+  const int64_t first = table.revision();
+  table.Set(At(4), "large");
+  const int64_t second = table.revision();
+  EXPECT_GT(second, first);
+  Must(table.AddJson(json));
+  EXPECT_GT(table.revision(), second);
+}
+
 TEST(Tuning, SavingKeepsWhatOthersSaved) {
   const std::string path = testing::TempDir() + "shared-" + std::to_string(getpid()) + ".json";
   const auto save = [&](const char* device, int64_t m, const char* tactic) {

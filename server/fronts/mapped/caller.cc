@@ -63,7 +63,8 @@ absl::Status MappedCaller::Offer(const mapping::Request& request) {
   if (!share) return absl::FailedPreconditionError("the server's device does not share weights");
   BLOCKGEMM_ASSIGN_OR_RETURN(FileDescriptor slab, share->slab->Export());
 
-  std::string tuning = engine_.planner().tuned().ToJson();
+  const TuningTable& tuned = engine_.planner().tuned();
+  const int64_t revision = tuned.revision();
   mapping::Offer offer = {.lease = ++last_lease_,
                           .version = stored->version,
                           .spec = weight.spec(),
@@ -72,10 +73,10 @@ absl::Status MappedCaller::Offer(const mapping::Request& request) {
                           .slab_bytes = share->slab->bytes(),
                           .offset = share->offset,
                           .families = std::move(share->families),
-                          .tuning = tuning == last_tuning_ ? "" : tuning};
+                          .tuning = revision == sent_revision_ ? "" : tuned.ToJson()};
   BLOCKGEMM_RETURN_IF_ERROR(
       mapping::Send(socket(), {mapping::Encode(std::move(offer)), std::move(slab)}));
-  last_tuning_ = std::move(tuning);
+  sent_revision_ = revision;
   leases_.try_emplace(last_lease_, std::move(stored));
   return absl::OkStatus();
 }

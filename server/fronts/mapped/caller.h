@@ -45,7 +45,7 @@ class MappedCaller {
   TallyReader reader_;
   std::map<uint64_t, Lease> leases_;
   uint64_t last_lease_ = 0;
-  std::string last_tuning_;
+  int64_t sent_revision_ = -1;  // Of the tuning table.
 };
 
 }  // namespace blockgemm::server
