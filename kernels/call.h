@@ -47,10 +47,10 @@ struct Problem {
   Recipe recipe;
   Accumulation accumulation = Accumulation::kDefault;
   bool in_layer = false;  // A product of a feed-forward layer, which prepares X for it.
-  // Some kernels take only a dense bf16 X, or no C. Where these two are wrong, another kernel
-  // stands in for such a tactic, with the same bits.
+  // Some kernels take only a dense bf16 X, or only a C of Y's type. Where these two are wrong,
+  // another kernel stands in for such a tactic, with the same bits.
   bool x_is_bf16 = true;
-  bool adds_c = false;
+  bool converts_c = false;
 
   bool operator==(const Problem&) const = default;
 };
@@ -66,6 +66,8 @@ struct Tactic {
   // If this kernel cannot take the problem's X or C: the tactic of the same order that runs
   // instead.
   std::string_view runs_as;
+  // It saves launches of a layer, which the tuning of a single product cannot weigh.
+  bool fuses_layer = false;
 };
 
 }  // namespace blockgemm

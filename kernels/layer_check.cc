@@ -39,19 +39,14 @@ struct Twins {
 
 std::vector<Twins> TwinsFor(const Backend& backend, const WeightSpec& spec,
                             absl::FunctionRef<bool(std::string_view)> is_off) {
-  Problem problem{.shape = spec.shape, .m = 1, .recipe = spec.activation.recipe};
-  const std::vector<Tactic> alone = backend.Tactics(problem);
-  problem.in_layer = true;
-  std::vector<Tactic> in_layer = backend.Tactics(problem);
+  std::vector<Tactic> in_layer = backend.Tactics(
+      {.shape = spec.shape, .m = 1, .recipe = spec.activation.recipe, .in_layer = true});
   std::erase_if(in_layer, [&](const Tactic& tactic) { return is_off(tactic.family); });
-  const auto serves_products = [&](const Tactic& tactic) {
-    return std::ranges::find(alone, tactic.family, &Tactic::family) != alone.end();
-  };
   std::vector<Twins> twins;
   for (const Tactic& tactic : in_layer) {
-    if (serves_products(tactic)) continue;
+    if (!tactic.fuses_layer) continue;
     const auto twin = std::ranges::find_if(in_layer, [&](const Tactic& other) {
-      return other.order == tactic.order && serves_products(other);
+      return other.order == tactic.order && !other.fuses_layer;
     });
     if (twin != in_layer.end()) twins.push_back({tactic, *twin});
   }

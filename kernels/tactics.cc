@@ -42,7 +42,7 @@ Problem ProblemOf(const Weight& weight, const GemmOptions& options, int64_t m, i
                   Accumulation accumulation) {
   Problem problem = ProblemOf(weight, options.activation.recipe, m, groups, accumulation);
   problem.x_is_bf16 = !options.x_quantized && options.x_type == DType::kBf16;
-  problem.adds_c = options.beta != 0.0F;
+  problem.converts_c = options.beta != 0.0F && options.c_type != options.y_type;
   return problem;
 }
 
@@ -100,6 +100,7 @@ absl::StatusOr<Tactic> ChooseTactic(Lister list, const Problem& problem,
                    request.batch_invariant ? " on a batch_invariant weight" : "",
                    absl::StrJoin(valid, ", ", append));
   }
+  if (valid.front().fuses_layer) return valid.front();
   if (const auto name = tuned == nullptr ? std::nullopt : tuned->Find(problem)) {
     if (const auto best = named(*name); best != valid.end()) return as_run(*best);
   }

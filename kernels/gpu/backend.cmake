@@ -16,7 +16,7 @@ function(blockgemm_add_gpu_backend target language vendor)
     vendor/owned.cc vendor/runtime.cc vendor/${vendor}/runtime.cc)
   add_device_sources(any
     host/transfer.cu load/pack.cu load/quantize.cu
-    moe/combine.cu moe/gate.cu moe/sort.cu moe/weigh.cu steps/prepare.cu)
+    moe/combine.cu moe/gate.cu moe/sort.cu moe/weigh.cu steps/prepare.cu steps/rearrange.cu)
   target_link_libraries(${target} PRIVATE absl::cleanup absl::memory)
   if(vendor STREQUAL hip)
     list(JOIN generations , targets)

@@ -37,6 +37,8 @@ absl::Status LoadKernels(const Device& device) {
                              CombineKernel(DType::kBf16), CombineKernel(DType::kF32)}) {
     BLOCKGEMM_RETURN_IF_ERROR(LoadKernel(device, kernel));
   }
+  BLOCKGEMM_RETURN_IF_ERROR(
+      LoadPreparingKernel(device, RearrangeKernel(), OperandForm::kE4M3Tiles));
   for (const auto kernel_for : {PrepareKernel, SortKernel, GateKernel}) {
     for (int index = 0; index < kOperandForms * kInputCases; ++index) {
       const auto form = static_cast<OperandForm>(index / kInputCases);

@@ -13,11 +13,17 @@ struct Term {
   float weight;
 };
 
+BLOCKGEMM_DEVICE int RowOf(const CombineParams& params, int route) {
+  if (params.routes != nullptr) return params.routes[route].row;
+  const int id = params.expert_ids == nullptr ? 0 : params.expert_ids[route];
+  return id >= 0 && id < params.experts ? route : Route::WithoutRow(id);
+}
+
 // A route without a row adds its weight times zero.
 BLOCKGEMM_DEVICE Term TermOf(const CombineParams& params, int token, int j) {
   if (j >= params.top_k) return {Route::kElsewhere, 0.0F};
   const int route = token * params.top_k + j;
-  const int row = params.routes[route].row;
+  const int row = RowOf(params, route);
   const float weight = params.expert_weights == nullptr ? 1.0F : params.expert_weights[route];
   if (row < 0) return {row, row == Route::kBadId ? FloatFromBits(kNanBits) : 0.0F};
   return {row, weight};

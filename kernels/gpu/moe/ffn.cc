@@ -22,6 +22,11 @@ static_assert(kPrepareWarps * kHeldChunks <= kMostGateWarps);
 constexpr int kLeastListingBlocks = 32;
 constexpr int kMostPlacingBlocks = 64;
 constexpr int kSortBlocksPerMultiprocessor = 4;
+// A server chooses tactics for the routes that have an expert, but each of the others is a tile
+// too.
+constexpr int kMostRouteTiles = 256;
+// What memory delivers between the two products of an unsorted layer.
+constexpr int kHandoverBytes = 3000 << 10;
 
 int TokenRoutes(const FfnOptions& options) { return std::max(options.top_k, 1); }
 
@@ -51,6 +56,15 @@ ListedPrefetch PrefetchOf(const Product& product) {
   return {prepare.prefetch, Divisor(product.params.row_blocks), prepare.groups.tiles};
 }
 
+// The head of each block row of an expert.
+Prefetch HeadsOf(const Product& product, int routes) {
+  const MultiplyParams& params = product.params;
+  const int share = kHandoverBytes / routes / params.row_blocks / 128 * 128;
+  if (share == 0) return {};
+  return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes),
+          params.row_blocks};
+}
+
 // One call's launches, in the order that params.h draws them.
 class Layer {
  public:
@@ -66,18 +80,33 @@ class Layer {
 
   absl::Status Run(const Weight& gate_up, const Variant& first_variant, const Weight& down,
                    const Variant& second_variant) const {
+    const bool unsorted = routes_ <= kMostRouteTiles &&
+                          RunsUnsorted(device_, first_variant, ProblemFor(gate_up, routes_)) &&
+                          RunsUnsorted(device_, second_variant, ProblemFor(down, routes_));
     const void* x = weighs_input_ ? At<void>(workspace_.weighted) : rows_.x;
     const DType product_type = options_.round_expert_outputs ? DType::kBf16 : DType::kF32;
     BLOCKGEMM_ASSIGN_OR_RETURN(Product first, Plan(gate_up, first_variant, workspace_.first, x,
-                                                   options_.x_type, DType::kF32));
+                                                   options_.x_type, DType::kF32, unsorted));
     BLOCKGEMM_ASSIGN_OR_RETURN(
         Product second, Plan(down, second_variant, workspace_.second, At<void>(workspace_.gated),
-                             DType::kBf16, product_type));
+                             DType::kBf16, product_type, unsorted));
     const Gate gate = Gate::Of(options_.gating, down.spec().shape.k);
+    if (weighs_input_) BLOCKGEMM_RETURN_IF_ERROR(EnqueueWeigh(first.params.prepare.k));
+    return unsorted ? RunUnsorted(gate, first, second) : RunSorted(gate, first, second);
+  }
+
+ private:
+  absl::Status RunUnsorted(const Gate& gate, Product& first, Product& second) const {
+    first.unsorted = {.routes_per_row = RoutesPerRow(), .next_weights = HeadsOf(second, routes_)};
+    second.unsorted = {.first_product = At<float>(workspace_.first.product), .gate = gate};
+    BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, first, context_.stream));
+    BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, second, context_.stream));
+    return EnqueueCombine(second, /*starts_early=*/true);
+  }
+
+  absl::Status RunSorted(const Gate& gate, Product& first, Product& second) const {
     Connect(gate, first, second);
     const bool starts_early = TileLaunch(device_, first).starts_early;
-
-    if (weighs_input_) BLOCKGEMM_RETURN_IF_ERROR(EnqueueWeigh(first.params.prepare.k));
     if (MeasuresCall(second.params.prepare)) {
       BLOCKGEMM_RETURN_IF_ERROR(ClearCallScale(second.params.prepare, context_.stream));
     }
@@ -85,10 +114,12 @@ class Layer {
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, first, context_.stream));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueGate(gate, first, second, starts_early));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, second, context_.stream));
-    return EnqueueCombine(second.params.finish, starts_early);
+    return EnqueueCombine(second, starts_early);
   }
 
- private:
+  const int32_t* ExpertIds() const { return options_.top_k > 0 ? rows_.expert_ids : nullptr; }
+  Divisor RoutesPerRow() const { return Divisor(weighs_input_ ? 1 : TokenRoutes(options_)); }
+
   template <typename T>
   T* At(int64_t offset) const {
     return reinterpret_cast<T*>(static_cast<uint8_t*>(context_.workspace) + offset);
@@ -96,11 +127,12 @@ class Layer {
 
   absl::StatusOr<Product> Plan(const Weight& weight, const Variant& variant,
                                const FfnWorkspace::Step& parts, const void* x, DType x_type,
-                               DType y_type) const {
+                               DType y_type, bool unsorted) const {
+    const Grouping grouping = unsorted ? Grouping{.expert_ids = ExpertIds(), .unsorted = true}
+                                       : Grouping{.tiles = At<TokenTile>(parts.tiles)};
     return PlanProduct(device_, static_cast<const PackedWeight&>(weight), variant,
                        {.activation = weight.spec().activation, .x_type = x_type, .y_type = y_type},
-                       {.m = routes_, .x = x, .y = At<void>(parts.product)},
-                       {.tiles = At<TokenTile>(parts.tiles)},
+                       {.m = routes_, .x = x, .y = At<void>(parts.product)}, grouping,
                        {At<void>(parts.operands), parts.operand_bytes});
   }
 
@@ -135,9 +167,9 @@ class Layer {
   absl::Status EnqueueSort(const Product& first, const Product& second) const {
     const bool by_route = first.gather.sources == nullptr;
     SortParams params{.prepare = first.params.prepare,
-                      .expert_ids = options_.top_k > 0 ? rows_.expert_ids : nullptr,
+                      .expert_ids = ExpertIds(),
                       .route_count = routes_,
-                      .routes_per_row = Divisor(weighs_input_ ? 1 : TokenRoutes(options_)),
+                      .routes_per_row = RoutesPerRow(),
                       .prefetch = PrefetchOf(first),
                       .first_tiles = TilesOf(first, workspace_.first),
                       .second_tiles = TilesOf(second, workspace_.second),
@@ -194,9 +226,12 @@ class Layer {
     return Enqueue(kernel, launch, &params, context_.stream);
   }
 
-  absl::Status EnqueueCombine(const FinishParams& second, bool starts_early) const {
+  absl::Status EnqueueCombine(const Product& product, bool starts_early) const {
+    const FinishParams& second = product.params.finish;
     CombineParams params{
-        .routes = At<Route>(workspace_.routes),
+        .routes = product.cases.unsorted ? nullptr : At<Route>(workspace_.routes),
+        .expert_ids = ExpertIds(),
+        .experts = product.params.prepare.groups.count,
         .expert_weights = options_.top_k > 0 && !weighs_input_ ? rows_.expert_weights : nullptr,
         .second_product = second.y,
         .y = rows_.y,

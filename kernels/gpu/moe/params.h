@@ -3,7 +3,8 @@
 //   [weigh] --> sort --> multiply --> gate --> multiply --> combine
 //
 // A route is one token's visit to one expert, numbered token * top_k + j. Sorted by expert, the
-// routes are the rows of both products.
+// routes are the rows of both products. A few routes stay unsorted, and the multiplies then do the
+// work of sort and gate.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +25,9 @@ inline constexpr int kCombinedColumns = 8;  // Of each thread.
 struct Route {
   static constexpr int kElsewhere = -1;
   static constexpr int kBadId = -2;
+
+  // For an id that names no expert.
+  BLOCKGEMM_HOST_DEVICE static int WithoutRow(int id) { return id == -1 ? kElsewhere : kBadId; }
 
   int row;      // Or one of the above.
   Group group;  // Its expert's, in the operands of the second product.
@@ -82,7 +86,9 @@ const void* GateKernel(OperandForm form, InputCase input_case);
 
 // The grid is [token, run of columns].
 struct CombineParams {
-  const Route* routes;
+  const Route* routes;        // Null if they are unsorted, and each is its own row.
+  const int32_t* expert_ids;  // Null in a dense layer.
+  int experts;
   const float* expert_weights;  // Null for weights of 1.
   const void* second_product;
   void* y;

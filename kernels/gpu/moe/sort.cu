@@ -12,9 +12,7 @@ namespace {
 constexpr int kManyIds = 16;
 constexpr int kFewIds = 4;
 
-BLOCKGEMM_DEVICE Route Unrouted(int id) {
-  return {id == -1 ? Route::kElsewhere : Route::kBadId, {}};
-}
+BLOCKGEMM_DEVICE Route Unrouted(int id) { return {Route::WithoutRow(id), {}}; }
 
 // Multiply cannot ask for weights before it has the list of tiles, so the listing blocks ask too.
 BLOCKGEMM_DEVICE void PrefetchAndListTiles(const SortParams& params, const Census& census) {
@@ -107,7 +105,7 @@ __global__ void __launch_bounds__(kFfnThreads, SortingBlocks(kForm, InputCase{kC
     const int own = done + team.index();
     const int x_row = by_route ? (first + own) / params.routes_per_row : first + own;
     WithPreparer<InputCase{kCaseIndex}, kHeldChunks, /*kMayBeCodes=*/false>(
-        prepare, x_row, own < count, [&](auto preparer) {
+        prepare, prepare.x, x_row, own < count, [&](auto preparer) {
           if (done == 0 && by_route) place_routes();  // While X is on its way.
           const uint32_t largest = preparer.Largest(maxima);
           if (own >= count) return;

@@ -59,11 +59,13 @@ Launch TileLaunch(const Device& device, const Product& product) {
   constexpr int kMostBlocksInY = 32768;
   const Schedule& schedule = product.schedule;
   const int layers = CeilDiv(schedule.row_tiles, kMostBlocksInY);
+  const bool follows_ours =
+      product.variant->feed != Feed::kFused || product.unsorted.first_product != nullptr;
   return {.grid = dim3(schedule.token_tiles, CeilDiv(schedule.row_tiles, layers), layers),
           .threads = schedule.threads,
           .shared_bytes = schedule.shared_bytes,
           .cluster = schedule.cluster,
-          .starts_early = product.variant->feed != Feed::kFused && device.architecture >= kHopper};
+          .starts_early = follows_ours && device.architecture >= kHopper};
 }
 
 absl::Status EnqueueOnTiles(const Device& device, const Product& product, void* stream) {

@@ -54,9 +54,11 @@ struct Variant {
 // What a call's operands allow, beyond its Problem.
 struct OperandCases {
   InputCase input = InputCase::kGeneral;
-  int stored_columns = 4;  // Of Y, that one aligned store may cover: 1 with a C, or 2 or 4.
+  int stored_columns = 4;  // Of Y, that one aligned store may cover: 1, 2 or 4.
   bool even = true;        // The matrices have equal numbers of rows.
   bool listed = false;     // An expert layer lists the tiles of tokens.
+  bool unsorted = false;   // An expert layer makes a tile of each route.
+  bool spare_room = true;  // The workspace has all that would make the call faster.
 };
 
 // Where prepare's results lie, in bytes. The largest magnitude of a call, if one is needed, is at
@@ -65,7 +67,8 @@ struct Workspace {
   // `slots` counts the rows with the padding of their tiles.
   static Workspace For(int64_t m, int64_t slots, int k_tiles, OperandForm form);
 
-  static constexpr int64_t kMultipliers = 256;
+  static constexpr int64_t kArrivals = 64;
+  static constexpr int64_t kMultipliers = kArrivals + kArrivalCounters * 4L;
   int64_t block_scales;
   int64_t values;
   int64_t bytes;
@@ -95,6 +98,16 @@ struct Gather {
   std::optional<Gate> gate;          // Applied in the epilogue; Y is then the gated rows, in bf16.
 };
 
+// What an unsorted layer tells a multiply.
+struct UnsortedFeed {
+  Divisor routes_per_row;  // Of X.
+  // For the second product: X is the gating of these rows.
+  const float* first_product = nullptr;
+  Gate gate;
+  // For the first: what the second will read first, of expert 0.
+  Prefetch next_weights = {};
+};
+
 // A multiply that is ready to enqueue. params.prepare describes the operands that it expects.
 struct Product {
   const Variant* variant;
@@ -105,6 +118,7 @@ struct Product {
   MultiplyParams params;
   uint8_t* scratch;
   Gather gather;
+  UnsortedFeed unsorted;
 };
 
 class Family {
@@ -125,6 +139,11 @@ class Family {
   virtual bool Takes(const Variant& /*variant*/, Packing /*packing*/,
                      const OperandCases& /*cases*/) const {
     return true;
+  }
+  // Whether a fused variant can take a layer's routes unsorted, and gate its own X.
+  virtual bool TakesUnsorted(const Device& /*device*/, const Variant& /*variant*/,
+                             const WeightShape& /*shape*/) const {
+    return false;
   }
   // Whether the epilogue can apply Gather::gate.
   virtual bool Gates(const Gate& /*gate*/) const { return false; }

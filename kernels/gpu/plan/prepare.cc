@@ -42,11 +42,16 @@ absl::Status EnqueuePrepare(const Device& device, const Product& product, void* 
   PrepareParams params = product.params.prepare;
   BLOCKGEMM_RETURN_IF_ERROR(MeasureCallScale(device, params, stream));
   if (product.variant->feed == Feed::kFused) return absl::OkStatus();
+  const OperandForm form = product.variant->form;
+  const bool rearranges = params.quantized && params.vectors && form == OperandForm::kE4M3Tiles;
   Launch launch = SpreadRows(device, params);
+  if (rearranges)
+    launch.grid = dim3(CeilDiv(params.m, kPrepareWarps), CeilDiv(params.k_tiles, kRearrangedTiles));
   // Blocks without a row are there to prefetch.
   const int askers = std::min(params.prefetch.streams, device.multiprocessors);
-  launch.grid.x = std::max<unsigned>(launch.grid.x, askers / params.slices);
-  return Enqueue(PrepareKernel(product.variant->form, params.input_case), launch, &params, stream);
+  launch.grid.x = std::max<unsigned>(launch.grid.x, askers / launch.grid.y);
+  return Enqueue(rearranges ? RearrangeKernel() : PrepareKernel(form, params.input_case), launch,
+                 &params, stream);
 }
 
 }  // namespace blockgemm::gpu

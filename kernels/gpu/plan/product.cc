@@ -59,9 +59,12 @@ FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& optio
   const PackedOffsets offsets(spec);
   const float* own_bias = spec.bias.empty() ? nullptr : PartOf<float>(weight, offsets.bias);
   const void* c = options.beta == 0.0F ? nullptr : rows.c;
-  const bool plain =
-      c == nullptr && spec.shape.n % 2 == 0 && IsAligned(rows.y, SizeOf(options.y_type) * 2UL);
-  const auto plain_case = static_cast<OutputCase>(options.y_type);
+  const uintptr_t pair_bytes = SizeOf(options.y_type) * 2UL;
+  const bool in_pairs = spec.shape.n % 2 == 0 && IsAligned(rows.y, pair_bytes) &&
+                        IsAligned(c, pair_bytes) &&
+                        (c == nullptr || options.c_type == options.y_type);
+  const OutputCase pairs_case =
+      c == nullptr ? static_cast<OutputCase>(options.y_type) : OutputCase::kWithC;
   return {.column_multipliers = PartOf<float>(weight, offsets.multipliers),
           .bias = options.bias != nullptr ? options.bias : own_bias,
           .c = c,
@@ -71,7 +74,7 @@ FinishParams DescribeOutput(const PackedWeight& weight, const GemmOptions& optio
           .beta = options.beta,
           .c_type = options.c_type,
           .y_type = options.y_type,
-          .output_case = plain ? plain_case : OutputCase::kGeneral};
+          .output_case = in_pairs ? pairs_case : OutputCase::kGeneral};
 }
 
 int StoredColumns(const FinishParams& finish) {
@@ -84,7 +87,7 @@ Prefetch FirstWeights(const Device& device, const Product& product) {
   const Variant& variant = *product.variant;
   const MultiplyParams& params = product.params;
   const Groups& groups = params.prepare.groups;
-  if (groups.rows != nullptr) return {};
+  if (groups.rows != nullptr || groups.expert_ids != nullptr) return {};
   const bool listed = groups.tiles != nullptr;
   const int64_t block_rows = int64_t{std::min(groups.count, params.prepare.m)} * params.row_blocks;
   const int64_t idle =
@@ -110,20 +113,26 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                                     const Rows& rows, const Grouping& grouping,
                                     const LaunchContext& context) {
   const WeightShape& shape = weight.spec().shape;
-  const Problem problem{shape, weight.wide_scales(), rows.m, shape.l, options.activation.recipe};
+  const Problem problem{shape, weight.wide_scales(), rows.m, grouping.unsorted ? rows.m : shape.l,
+                        options.activation.recipe};
   const PrepareParams input = DescribeInput(weight, options, rows);
   const FinishParams finish = DescribeOutput(weight, options, rows);
-  const OperandCases cases{.input = input.input_case,
-                           .stored_columns = StoredColumns(finish),
-                           .even = grouping.rows == nullptr && grouping.tiles == nullptr,
-                           .listed = grouping.tiles != nullptr};
+  OperandCases cases{.input = input.input_case,
+                     .stored_columns = StoredColumns(finish),
+                     .even = grouping.rows == nullptr && grouping.tiles == nullptr,
+                     .listed = grouping.tiles != nullptr,
+                     .unsorted = grouping.unsorted};
   const Variant* const variant =
       VariantToRun(device, asked, problem, cases, context.workspace_bytes);
   if (variant == nullptr) {
     return Invalid("the workspace has %d bytes, too few for tactic %s on these operands",
                    context.workspace_bytes, asked.name);
   }
-  const Schedule schedule = variant->family->ScheduleOf(device, *variant, problem, cases);
+  Schedule schedule = variant->family->ScheduleOf(device, *variant, problem, cases);
+  if (context.workspace_bytes < schedule.workspace.bytes) {
+    cases.spare_room = false;
+    schedule = variant->family->ScheduleOf(device, *variant, problem, cases);
+  }
   const Workspace& workspace = schedule.workspace;
   if (context.workspace_bytes < workspace.bytes || !IsAligned(context.workspace, 256)) {
     return Invalid("the workspace has %d bytes; tactic %s needs %d, aligned to 256",
@@ -154,7 +163,8 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                     .even_rows = Divisor(CeilDiv(rows.m, shape.l)),
                     .even_tiles = Divisor(CeilDiv(schedule.token_tiles, shape.l)),
                     .tile_tokens = Divisor(schedule.tile_tokens),
-                    .tiles = grouping.tiles};
+                    .tiles = grouping.tiles,
+                    .expert_ids = grouping.expert_ids};
   prepare.prefetch = FirstWeights(device, product);
   prepare.operands = {
       .values = scratch + workspace.values,

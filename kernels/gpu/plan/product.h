@@ -12,10 +12,12 @@ inline bool IsAligned(const void* pointer, uintptr_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
-// As in Groups. With neither, the matrices get equal numbers of rows.
+// As in Groups. With none of them, the matrices get equal numbers of rows.
 struct Grouping {
   const int32_t* rows = nullptr;
   const TokenTile* tiles = nullptr;
+  const int32_t* expert_ids = nullptr;
+  bool unsorted = false;  // Each row is a tile. Without ids, there is one matrix.
 };
 
 // For a valid variant and at least one row. Fails if the workspace is too small.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "base/errors.h"
@@ -18,7 +19,14 @@ bool IsValid(const Device& device, const Variant& variant, const Problem& proble
          variant.family->Supports(device, variant, problem);
 }
 
-// A layer prepares X itself, and only a layer lists tiles to gather.
+// Up to here, launches that sort and gate cost more than the experts that are read twice. A layer's
+// `m` has a margin for uneven routing, so it overstates how many those are.
+bool HasFewRoutes(const Problem& problem) {
+  constexpr int kMostRows = 48;
+  return problem.in_layer && problem.m <= kMostRows && problem.m * 4 <= problem.groups * 7;
+}
+
+// A layer that sorts prepares X itself, and only such a layer lists tiles to gather.
 bool FeedSuits(const Variant& variant, bool in_layer) {
   return variant.feed != (in_layer ? Feed::kFused : Feed::kGathered);
 }
@@ -26,7 +34,7 @@ bool FeedSuits(const Variant& variant, bool in_layer) {
 // With every pointer aligned, and rows in any grouping.
 OperandCases CasesOf(const Problem& problem) {
   return {.input = InputCaseOf(problem.recipe, problem.shape.k, problem.x_is_bf16),
-          .stored_columns = problem.adds_c ? 1 : static_cast<int>(std::gcd(problem.shape.n, 4)),
+          .stored_columns = problem.converts_c ? 1 : static_cast<int>(std::gcd(problem.shape.n, 4)),
           .even = false,
           .listed = problem.in_layer};
 }
@@ -49,7 +57,8 @@ Tactic TacticOf(const Device& device, int id, Problem problem) {
           .accuracy = AccuracyOf(variant, problem.shape),
           .order = variant.order(),
           .workspace_bytes = workspace_bytes,
-          .family = variant.family_name};
+          .family = variant.family_name,
+          .fuses_layer = problem.in_layer && variant.feed != Feed::kPrepared};
 }
 
 }  // namespace
@@ -57,13 +66,21 @@ Tactic TacticOf(const Device& device, int id, Problem problem) {
 std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
   const Packing packing = PackingOn(device, problem.shape);
   const OperandCases cases = CasesOf(problem);
-  std::vector<std::pair<double, int>> ranking;
+  Problem unsorted = problem;
+  unsorted.m = problem.groups;
+  // Unsorted tactics come first, because a layer needs them in both its products or in neither.
+  std::vector<std::tuple<bool, double, int>> ranking;
   std::vector<const Variant*> passed_over;
   for (int id = 0; id < std::ssize(Variants()); ++id) {
     const Variant& variant = Variants()[id];
-    if (!FeedSuits(variant, problem.in_layer) || !IsValid(device, variant, problem)) continue;
-    if (variant.family->Takes(variant, packing, cases)) {
-      ranking.emplace_back(variant.family->EstimateNanoseconds(device, variant, problem), id);
+    if (!IsValid(device, variant, problem)) continue;
+    const Family& family = *variant.family;
+    if (HasFewRoutes(problem) && RunsUnsorted(device, variant, problem)) {
+      ranking.emplace_back(false, family.EstimateNanoseconds(device, variant, unsorted), id);
+    } else if (!FeedSuits(variant, problem.in_layer)) {
+      continue;
+    } else if (family.Takes(variant, packing, cases)) {
+      ranking.emplace_back(true, family.EstimateNanoseconds(device, variant, problem), id);
     } else {
       passed_over.push_back(&variant);
     }
@@ -72,7 +89,8 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
 
   std::vector<Tactic> tactics;
   tactics.reserve(ranking.size() + passed_over.size());
-  for (const auto& [nanoseconds, id] : ranking) tactics.push_back(TacticOf(device, id, problem));
+  for (const auto& [sorts, nanoseconds, id] : ranking)
+    tactics.push_back(TacticOf(device, id, problem));
   // A caller may still name these. They come last, as other names for the best of their order.
   for (const Variant* variant : passed_over) {
     Tactic alias = *std::ranges::find(tactics, variant->order(), &Tactic::order);
@@ -89,6 +107,11 @@ absl::StatusOr<const Variant*> VariantOf(const Device& device, const Tactic& tac
     return Invalid("tactic %s is not valid for this weight and activation", tactic.name);
   }
   return &Variants()[tactic.id];
+}
+
+bool RunsUnsorted(const Device& device, const Variant& variant, const Problem& problem) {
+  return problem.recipe.source != ScaleSource::kCall &&
+         variant.family->TakesUnsorted(device, variant, problem.shape);
 }
 
 const Variant* VariantToRun(const Device& device, const Variant& asked, const Problem& problem,

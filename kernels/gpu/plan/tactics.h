@@ -13,6 +13,9 @@ namespace blockgemm::gpu {
 absl::StatusOr<const Variant*> VariantOf(const Device& device, const Tactic& tactic,
                                          const Problem& problem);
 
+// Whether a layer's product can do without sort and gate. If only one of the two can, neither does.
+bool RunsUnsorted(const Device& device, const Variant& variant, const Problem& problem);
+
 // `asked` if it takes these operands, as it does when it was chosen for the true Problem and the
 // pointers are aligned. Otherwise the fastest variant that takes them, gives the same bits and
 // needs at most `room` bytes of workspace; null if there is none.

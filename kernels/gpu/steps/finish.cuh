@@ -2,6 +2,8 @@
 // Every tactic ends here, so tactics that sum alike give the same bits.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/gpu/steps/groups.cuh"
 #include "kernels/gpu/steps/params.h"
 #include "kernels/gpu/steps/readers.cuh"
@@ -52,6 +54,29 @@ BLOCKGEMM_DEVICE uint32_t PackOutputs(float low, float high) {
   return kCase == OutputCase::kBf16 ? PackBf16x2(low, high) : PackF16x2(low, high);
 }
 
+// Two adjacent values of C or Y, as they lie in memory. Those of 16 bits take only the first word.
+// Their type is chosen by predicates, so one unrolled epilogue serves all three.
+BLOCKGEMM_DEVICE float2 LoadPair(DType type, bool exists, const void* address) {
+  float2 pair = {};
+  LoadIf(exists && type == DType::kF32, address, pair);
+  LoadIf(exists && type != DType::kF32, address, pair.x);
+  return pair;
+}
+
+// Stores values + beta * c, where `c` comes from LoadPair.
+BLOCKGEMM_DEVICE void StoreWithC(const FinishParams& params, bool exists, void* address,
+                                 const float2& values, const float2& c) {
+  const bool is_f32 = params.y_type == DType::kF32;
+  const bool is_bf16 = params.y_type == DType::kBf16;
+  const uint32_t word = BitsOf(c.x);
+  const float low = is_bf16 ? FloatFromBits(word << 16) : WidenF16(word);
+  const float high = is_bf16 ? FloatFromBits(word & 0xFFFF0000) : WidenF16(word >> 16);
+  const float2 y = {fmaf(params.beta, is_f32 ? c.x : low, values.x),
+                    fmaf(params.beta, is_f32 ? c.y : high, values.y)};
+  StoreIf(exists && is_f32, address, y);
+  StoreIf(exists && !is_f32, address, is_bf16 ? PackBf16x2(y.x, y.y) : PackF16x2(y.x, y.y));
+}
+
 // The two adjacent columns of Y that a lane owns.
 struct ColumnPair {
   int first;
@@ -89,6 +114,15 @@ class Finisher {
   // The octet's quad of C. Y may be C, so a load cannot move above an earlier store, and whoever
   // has several octets to finish does well to load all of theirs first.
   BLOCKGEMM_DEVICE float4 LoadC(int octet) const {
+    if constexpr (kCase == OutputCase::kWithC) {
+      const auto pair = [&](int token) {
+        return LoadPair(params_.y_type, token < tokens_,
+                        PlaceIn(params_.c, token, SizeOf(params_.y_type)));
+      };
+      const float2 even = pair(octet * 8);
+      const float2 odd = pair(octet * 8 + 1);
+      return {even.x, odd.x, even.y, odd.y};
+    }
     if (kCase != OutputCase::kGeneral || params_.c == nullptr) return {};
     const auto load = [&](int token, int column) {
       const bool exists = token < tokens_ && (column == 0 || has_second_);
@@ -118,16 +152,21 @@ class Finisher {
       if (token >= tokens_) return;
       Store(IndexOf(token), first, c.x);
       if (has_second_) Store(IndexOf(token) + 1, second, c.y);
+    } else if constexpr (kCase == OutputCase::kWithC) {
+      StoreWithC(params_, token < tokens_, PlaceIn(params_.y, token, SizeOf(params_.y_type)),
+                 {first, second}, c);
     } else if constexpr (kCase == OutputCase::kF32) {
-      StoreIf(token < tokens_, PlaceOf<float>(token), float2{first, second});
+      StoreIf(token < tokens_, PlaceIn(params_.y, token, 4), float2{first, second});
     } else {
-      StoreIf(token < tokens_, PlaceOf<uint16_t>(token), PackOutputs<kCase>(first, second));
+      StoreIf(token < tokens_, PlaceIn(params_.y, token, 2), PackOutputs<kCase>(first, second));
     }
   }
 
-  template <typename T>
-  BLOCKGEMM_DEVICE void* PlaceOf(int token) const {
-    return Advance(static_cast<T*>(params_.y) + first_, token, params_.n * sizeof(T));
+  template <typename Void>
+  BLOCKGEMM_DEVICE Void* PlaceIn(Void* array, int token, uint32_t value_bytes) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
+    return Advance(static_cast<Byte*>(array) + first_ * value_bytes, token,
+                   params_.n * value_bytes);
   }
 
   BLOCKGEMM_DEVICE void Store(int64_t index, float value, float c) const {
@@ -146,17 +185,18 @@ class Finisher {
 template <OutputCase kCase>
 struct Output {};
 
-// Calls `body` with the output's case as a type. Without kGeneral, it must not be that case.
+// Calls `body` with the output's case as a type. With kGeneral, that case also serves for kWithC.
+// Without, the output must not be of that case.
 template <bool kGeneral = true, typename Body>
 BLOCKGEMM_DEVICE void WithOutputCase(const FinishParams& params, Body body) {
   if (params.output_case == OutputCase::kBf16) {
     body(Output<OutputCase::kBf16>());
   } else if (params.output_case == OutputCase::kF32) {
     body(Output<OutputCase::kF32>());
-  } else if (!kGeneral || params.output_case == OutputCase::kF16) {
+  } else if (params.output_case == OutputCase::kF16) {
     body(Output<OutputCase::kF16>());
-  } else if constexpr (kGeneral) {
-    body(Output<OutputCase::kGeneral>());
+  } else {
+    body(Output < kGeneral ? OutputCase::kGeneral : OutputCase::kWithC > ());
   }
 }
 

@@ -38,7 +38,8 @@ struct Groups {
   Divisor even_rows;
   Divisor even_tiles;
   Divisor tile_tokens;
-  const TokenTile* tiles;  // In a feed-forward layer: every tile, in place of the counts.
+  const TokenTile* tiles;     // In a feed-forward layer: every tile, in place of the counts.
+  const int32_t* expert_ids;  // In an unsorted layer: each row is a tile, and this its matrix.
 };
 
 // How prepare lays X out. operands.cuh and codes.cuh draw them.
@@ -100,6 +101,8 @@ struct Prefetch {
   int streams;
 };
 
+inline constexpr int kArrivalCounters = 48;
+
 struct PrepareParams {
   const uint8_t* x;
   int m;
@@ -118,14 +121,15 @@ struct PrepareParams {
   const float* given_scales;  // One per matrix, in place of given_scale.
   const uint8_t* x_scales;
   uint32_t* call_largest;  // Bits of the largest magnitude in the call's finite rows.
+  int32_t* arrivals;       // kArrivalCounters of multiply's, to be cleared; or null.
   Groups groups;
   Operands operands;
   Prefetch prefetch;
 };
 
-// All but kGeneral have no C, and take two columns of Y in one aligned store. A DType converts by
-// value.
-enum class OutputCase : uint8_t { kBf16, kF16, kF32, kGeneral };
+// All but kGeneral take two columns of Y in one aligned store. The first three have no C, and a
+// DType converts to them by value. kWithC has one of Y's type and alignment.
+enum class OutputCase : uint8_t { kBf16, kF16, kF32, kWithC, kGeneral };
 
 struct FinishParams {
   const float* column_multipliers;  // [l, n]

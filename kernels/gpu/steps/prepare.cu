@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(kThreads, kForm == OperandForm::kCodes ? 3 : 4
   LetMultiplyStart<kForm>(params);
   const Team team{params.row_warps_log2};
   const int row = RowOf(team);
-  WithPreparer<InputCase{kCaseIndex}>(params, row, row < params.m, [&](auto preparer) {
+  WithPreparer<InputCase{kCaseIndex}>(params, params.x, row, row < params.m, [&](auto preparer) {
     PrefetchWeights(params.prefetch);
+    ClearArrivals(params);
     const Group group = FindGroup<false>(params.groups, row);
     const auto writer = WriterFor<kForm, InputCase{kCaseIndex}>(params, group, row, team.rank());
     const RowScaler scaler = preparer.Scaler(group.matrix);
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ uint32_t shared[kPrepareWarps];
   const Team team{params.row_warps_log2};
   const int row = RowOf(team);
-  WithPreparer<InputCase::kGeneral>(params, row, row < params.m, [&](auto preparer) {
+  WithPreparer<InputCase::kGeneral>(params, params.x, row, row < params.m, [&](auto preparer) {
     JoinCallScale(params, team, preparer.Largest(shared));
   });
 }

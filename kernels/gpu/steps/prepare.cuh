@@ -55,6 +55,11 @@ BLOCKGEMM_DEVICE void PrefetchWeights(const Prefetch& prefetch) {
   }
 }
 
+BLOCKGEMM_DEVICE void ClearArrivals(const PrepareParams& params) {
+  if (params.arrivals != nullptr && blockIdx.x + blockIdx.y == 0 && threadIdx.x < kArrivalCounters)
+    params.arrivals[threadIdx.x] = 0;
+}
+
 // Our multiplies may start beside the kernel that prepares X, and wait for it where they must. A
 // library's kernel may take the same leave and not wait.
 template <OperandForm kForm>
@@ -160,10 +165,10 @@ template <InputCase kCase, typename Reader>
 class RowPreparer {
  public:
   // A team without a row still takes part in the block's barrier.
-  BLOCKGEMM_DEVICE RowPreparer(const PrepareParams& params, int row, bool exists)
+  BLOCKGEMM_DEVICE RowPreparer(const PrepareParams& params, const uint8_t* x, int row, bool exists)
       : params_(params),
         team_{params.row_warps_log2},
-        reader_(params, row, team_.rank(), exists),
+        reader_(params, x, row, team_.rank(), exists),
         turn_(Kept(team_.size())),
         chunks_(Kept(exists ? params.k_tiles * kTileChunks : 0)) {
     Load(0, held_);
@@ -324,17 +329,18 @@ class RowPreparer {
   Batch held_;
 };
 
-// Calls `body` with the RowPreparer that suits the input.
+// Calls `body` with the RowPreparer that suits the input, for a row of `x`.
 template <InputCase kCase, int kHeld = kHeldChunks, bool kMayBeCodes = true, typename Body>
-BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, int row, bool exists, Body body) {
+BLOCKGEMM_DEVICE void WithPreparer(const PrepareParams& params, const uint8_t* x, int row,
+                                   bool exists, Body body) {
   if constexpr (kCase != InputCase::kGeneral) {
-    body(RowPreparer<kCase, VectorReader<true, kHeld>>(params, row, exists));
+    body(RowPreparer<kCase, VectorReader<true, kHeld>>(params, x, row, exists));
   } else if (params.vectors && !params.quantized) {
-    body(RowPreparer<kCase, VectorReader<false, kHeld>>(params, row, exists));
+    body(RowPreparer<kCase, VectorReader<false, kHeld>>(params, x, row, exists));
   } else if (kMayBeCodes && params.vectors) {
-    if constexpr (kMayBeCodes) body(RowPreparer<kCase, Fp8Reader<kHeld>>(params, row, exists));
+    if constexpr (kMayBeCodes) body(RowPreparer<kCase, Fp8Reader<kHeld>>(params, x, row, exists));
   } else {
-    body(RowPreparer<kCase, GeneralReader<kMayBeCodes>>(params, row, exists));
+    body(RowPreparer<kCase, GeneralReader<kMayBeCodes>>(params, x, row, exists));
   }
 }
 

@@ -39,13 +39,14 @@ class VectorReader {
   static constexpr int kHeld = kHeldVectors;
   static constexpr bool kReadsCodes = false;
 
-  BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, int row, int chunk, bool exists)
+  BLOCKGEMM_DEVICE VectorReader(const PrepareParams& params, const uint8_t* x, int row, int chunk,
+                                bool exists)
       : left_(Kept(exists ? (params.k >> 3) - chunk : 0)),
-        vectors_(reinterpret_cast<const uint4*>(params.x) + int64_t{row} * (params.k >> 3) + chunk),
+        vectors_(reinterpret_cast<const uint4*>(x) + int64_t{row} * (params.k >> 3) + chunk),
         is_bf16_(kOnlyBf16 || params.type == DType::kBf16) {}
 
   BLOCKGEMM_DEVICE Held Load(int offset) const {
-    return offset < left_ ? *Advance(vectors_, offset, 16) : uint4{};
+    return offset < left_ ? vectors_[offset] : uint4{};
   }
 
   // As MagnitudeBits.
@@ -84,11 +85,12 @@ class Fp8Reader {
   static constexpr int kHeld = kHeldVectors;
   static constexpr bool kReadsCodes = true;
 
-  BLOCKGEMM_DEVICE Fp8Reader(const PrepareParams& params, int row, int chunk, bool exists)
+  BLOCKGEMM_DEVICE Fp8Reader(const PrepareParams& params, const uint8_t* x, int row, int chunk,
+                             bool exists)
       : chunk_(chunk),
         chunks_(exists ? params.k >> 3 : 0),
         scale_shift_(params.recipe.format == Format::kFp8Block ? 4 : 31),
-        codes_(reinterpret_cast<const uint2*>(params.x) + int64_t{row} * chunks_),
+        codes_(reinterpret_cast<const uint2*>(x) + int64_t{row} * chunks_),
         scales_(params.recipe.format == Format::kFp8Tensor
                     ? nullptr
                     : reinterpret_cast<const uint32_t*>(params.x_scales) +
@@ -139,8 +141,9 @@ class GeneralReader {
   static constexpr int kHeld = 1;
   static constexpr bool kReadsCodes = kMayBeCodes;
 
-  BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, int row, int chunk, bool exists)
-      : params_(params), row_(row), first_(exists ? chunk * kChunkK : params.k) {}
+  BLOCKGEMM_DEVICE GeneralReader(const PrepareParams& params, const uint8_t* x, int row, int chunk,
+                                 bool exists)
+      : params_(params), x_(x), row_(row), first_(exists ? chunk * kChunkK : params.k) {}
 
   BLOCKGEMM_DEVICE Held Load(int offset) const {
     const int first = first_ + offset * kChunkK;
@@ -150,7 +153,7 @@ class GeneralReader {
 #pragma unroll
     for (int i = 0; i < kChunkK; ++i) {
       if (first + i >= params_.k) break;
-      chunk.values[i] = LoadFloat(params_.type, params_.x, row_ * params_.k + first + i);
+      chunk.values[i] = LoadFloat(params_.type, x_, row_ * params_.k + first + i);
     }
     return chunk;
   }
@@ -172,7 +175,7 @@ class GeneralReader {
     const float scale = ScaleAt(format.scale_type, params_.x_scales,
                                 row_ * ScalesPerRow(recipe.format, params_.k) + block);
     const bool exact = format.scale_type != ScaleType::kF32;  // In bf16, once multiplied in.
-    const uint8_t* codes = params_.x + row_ * CodeBytesPerRow(recipe.element, params_.k);
+    const uint8_t* codes = x_ + row_ * CodeBytesPerRow(recipe.element, params_.k);
     Chunk chunk{{}, scale};
 #pragma unroll
     for (int i = 0; i < kChunkK; ++i) {
@@ -184,6 +187,7 @@ class GeneralReader {
   }
 
   const PrepareParams& params_;
+  const uint8_t* x_;
   int64_t row_;
   int first_;
 };

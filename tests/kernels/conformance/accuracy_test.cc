@@ -87,6 +87,19 @@ TEST(Shapes, SmallerThanABlock) {
 
 TEST(Shapes, WholeTiles) { CheckIntegers({{8, 64, 128}, {32, 256, 512}, {128, 128, 2048}}); }
 
+// On an H100, a split of K in three or in four then fits the GPU, but not as clusters.
+TEST(Shapes, NearlyAWaveOfSplitTilesOnAGpu) {
+  if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
+  Random random(9);
+  for (const Format format : {Format::kMxfp4, Format::kFp8Block, Format::kFp8Tensor}) {
+    for (const auto [m, n, k] : {Size{27, 5120, 520}, Size{140, 4090, 520}, Size{3, 2600, 1300}}) {
+      const Subject subject(RandomWeight(ShapeOf(format, n, k), Values::kIntegers, random));
+      const CallPlan plan{.m = m, .values = Values::kIntegers, .x_quantized = m == 3};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+    }
+  }
+}
+
 TEST(Shapes, JustPastATile) { CheckIntegers({{17, 65, 129}, {33, 257, 290}, {65, 130, 1153}}); }
 
 // Some kernels take only rows of X and Y that are whole vectors, and hand other calls on.

@@ -212,6 +212,11 @@ TEST(Isolation, AQuantizedRowWithANanScaleOrCode) {
       spoiled.push_back(zeroed);
       std::fill_n(&spoiled.back().x_scales[(kRow + 1) * scale_bytes - size], size, 0xFF);
     }
+    if (InfoOf(recipe.format).scale_type == ScaleType::kF32 && scale_bytes > 0) {
+      spoiled.push_back(zeroed);
+      std::fill_n(&spoiled.back().x[kRow * code_bytes], code_bytes, 0x38);  // Ones.
+      EncodeDense(DType::kF32, {INFINITY}, &spoiled.back().x_scales[kRow * scale_bytes], 0);
+    }
     ExpectIsolated(subject, zeroed, spoiled, kRow);
   }
 }

@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kGuardBytes = 256;
 constexpr uint8_t kPoison = 0x7B;
+constexpr int64_t kMostUnsortedRoutes = 300;  // Past the most that a layer leaves unsorted.
 
 int64_t TokenRoutes(const FfnCall& call) { return std::max(call.options.top_k, 1); }
 
@@ -58,6 +59,14 @@ std::string Describe(const FfnTrial& trial, const FfnCall& call) {
 
 std::vector<Trial> OwnTrials(std::vector<Trial> trials, const Backend* backend) {
   std::erase_if(trials, [&](const Trial& trial) { return trial.backend != backend; });
+  return trials;
+}
+
+std::vector<Trial> UnsortedTrials(const Subject& subject, Call product, const Backend* backend) {
+  product.m = 1;
+  product.group_rows.clear();
+  std::vector<Trial> trials = OwnTrials(subject.Trials(product), backend);
+  std::erase_if(trials, [](const Trial& trial) { return !trial.tactic.name.ends_with("_fused"); });
   return trials;
 }
 
@@ -182,6 +191,12 @@ std::vector<FfnTrial> LayerSubject::Trials(const FfnCall& call, int stride) cons
     std::erase_if(seconds, is_other);
     for (size_t i = 0; i < std::min(firsts.size(), seconds.size()); ++i)
       trials.push_back({firsts[i], seconds[i]});
+    // Those for unsorted routes are offered only to a few, but must work on any number.
+    firsts = UnsortedTrials(gate_up_, first, Backends()[index].get());
+    seconds = UnsortedTrials(down_, second, Backends()[index].get());
+    if (call.m * TokenRoutes(call) > kMostUnsortedRoutes) continue;
+    for (size_t i = 0; i < firsts.size() && !seconds.empty(); i += std::min(stride, 7))
+      trials.push_back({firsts[i], *(seconds.rbegin() + i % seconds.size())});
   }
   return trials;
 }

@@ -179,6 +179,21 @@ TEST(Ffn, EveryWidthOfTileWithTheGatingInTheEpilogue) {
   }
 }
 
+// Bands of several widths, and more tiles than blocks.
+TEST(Ffn, ExpertsOfManyTiles) {
+  Random random(58);
+  const TestLayer layer = RandomLayer({.format = Format::kFp8Block,
+                                       .experts = 3,
+                                       .k = 136,
+                                       .inner = 64,
+                                       .n = 2056,
+                                       .values = Values::kNormal},
+                                      random);
+  const LayerSubject subject(layer);
+  for (const int m : {600, 1000, 1500})
+    subject.CheckBits(RandomFfnCall(layer, m, {.top_k = 2}, random), 1000);
+}
+
 TEST(Ffn, AFewRoutesWithEveryGating) {
   Random random(57);
   int turn = 0;

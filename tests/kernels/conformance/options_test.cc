@@ -87,6 +87,26 @@ TEST(Options, AlphaBiasAndC) {
   }
 }
 
+// Every lane of a wide tile has several batches of C to load.
+TEST(Options, CUnderManyRows) {
+  Random random(20);
+  for (const Format format : {Format::kMxfp4, Format::kFp8Block, Format::kFp8Tensor}) {
+    const Subject subject(RandomWeight(ShapeOf(format, 332, 264), Values::kIntegers, random));
+    for (const DType type : kDTypes) {
+      CheckExactly(subject, {.m = 301, .c_type = type, .y_type = type, .beta = -2}, random,
+                   {.in_place = type != DType::kF16});
+    }
+  }
+}
+
+TEST(Options, QuantizedXInManyTiles) {
+  Random random(21);
+  for (const Format format : {Format::kFp8Block, Format::kFp8Channel, Format::kFp8Tensor}) {
+    const Subject subject(RandomWeight(ShapeOf(format, 40, 2184, 3), Values::kIntegers, random));
+    CheckExactly(subject, {.group_rows = {270, 0, 9}, .x_quantized = true}, random);
+  }
+}
+
 TEST(Options, CIsNotReadWhenBetaIsZero) {
   Random random(13);
   const Subject subject(RandomWeight(ShapeOf(Format::kMxfp4, 40, 300), Values::kIntegers, random));

@@ -80,7 +80,7 @@ TEST(Plan, EveryShapeHasTheSameTacticsAtEveryMAndEachFitsItsDevice) {
 
 // Its loop looks at a third stage before it lets go of the first.
 TEST(Plan, AWideMxfp4TileHasThreeStages) {
-  const Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 64, 6 * 128), 256);
+  const Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 64, 12 * 128), 256);
   int wide = 0;
   for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) {
     const gpu::Variant& variant = gpu::Variants()[tactic.id];
@@ -93,10 +93,38 @@ TEST(Plan, AWideMxfp4TileHasThreeStages) {
   EXPECT_GT(wide, 0);
 }
 
+TEST(Plan, ALayerLeavesAFewRoutesUnsortedUnlessItMeasuresTheCall) {
+  for (const WeightShape& shape : EveryKind(4096, 2048, 64)) {
+    Problem problem = ProblemFor(shape, 8);
+    problem.groups = 8;
+    problem.in_layer = true;
+    const gpu::Variant& choice = gpu::Variants()[gpu::Tactics(Hopper(), problem).front().id];
+    EXPECT_EQ(choice.feed == gpu::Feed::kFused, problem.recipe.source != ScaleSource::kCall)
+        << choice.name;
+    const gpu::Schedule schedule =
+        choice.family->ScheduleOf(Hopper(), choice, problem, {.unsorted = true});
+    EXPECT_LE(schedule.shared_bytes, Hopper().shared_bytes_per_block) << choice.name;
+  }
+}
+
+TEST(Plan, TuningAProductDoesNotMakeALayerSort) {
+  Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 4096, 2048, 64), 8);
+  problem.groups = 8;
+  TuningTable tuned("H100", "build");
+  tuned.Set(problem, "wgmma_fp8_m16_n256_k1x1");
+  const auto choose = [&] {
+    return Must(ChooseTactic([](const Problem& each) { return gpu::Tactics(Hopper(), each); },
+                             problem, {}, &tuned));
+  };
+  EXPECT_EQ(choose().name, "wgmma_fp8_m16_n256_k1x1");
+  problem.in_layer = true;
+  EXPECT_TRUE(choose().name.ends_with("_fused")) << choose().name;
+}
+
 // It prepares its own rows, and must still give a batch-invariant weight the bits of Gemm.
-TEST(Plan, ALayerHasEveryOrderAndNoFusedTactic) {
+TEST(Plan, ALayerThatSortsHasEveryOrderAndNoFusedTactic) {
   for (const WeightShape& shape : EveryKind(4096, 512)) {
-    Problem problem = ProblemFor(shape, 1);
+    Problem problem = ProblemFor(shape, 100);
     std::set<int> orders;
     for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) orders.insert(tactic.order);
     problem.in_layer = true;
@@ -118,7 +146,7 @@ TEST(Plan, TheChoiceNamesTheKernelThatRuns) {
   const Tactic quickest = choose(usual, "");
   ASSERT_EQ(quickest.family, "short");
   Problem with_c = usual;
-  with_c.adds_c = true;
+  with_c.converts_c = true;
   Problem with_mxfp8 = usual;
   with_mxfp8.recipe = DefaultRecipe(Format::kMxfp8);
   for (const Problem& problem : {with_c, with_mxfp8})

@@ -16,6 +16,7 @@ constexpr double kBetweenTiles = 500;
 // Of one 64-row block and tile of K.
 constexpr double kBf16PerToken = 2.85;
 constexpr double kFp8PerToken = 1.8;
+constexpr double kPairedPerToken = 1.65;
 constexpr double kDecode = 120;
 constexpr double kExposedDecode = 40;  // What the tensor cores' work does not hide.
 constexpr double kLatency = 250;
@@ -31,12 +32,14 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const int k_tiles = KTiles(problem.shape);
   const auto experts = static_cast<double>(problem.groups);
   const double rows = static_cast<double>(problem.m) / experts;
-  const double token_tiles = std::ceil(rows / tile.tokens);
-  const double width = std::ceil(rows / tile.step) * tile.step / token_tiles;
+  const double token_tiles = std::ceil(rows / tile.cluster() / tile.tokens) * tile.cluster();
+  const int step = tile.step * tile.cluster();
+  const double width = std::ceil(rows / step) * step / token_tiles;
   const double row_blocks = std::ceil(static_cast<double>(problem.shape.n) / kBlockRows);
   const double tiles = experts * token_tiles * std::ceil(row_blocks / tile.blocks);
 
-  const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : kFp8PerToken);
+  const double fp8_per_token = tile.paired ? kPairedPerToken : kFp8PerToken;
+  const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : fp8_per_token);
   const double block = tile.swapped ? tensor : Overlap({tensor + kExposedDecode, kDecode});
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,

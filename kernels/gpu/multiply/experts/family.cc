@@ -51,14 +51,16 @@ class Experts final : public Family {
       const bool bf16 = unit == Unit::kBf16;
       for (int index = 0; index < std::ssize(kExpertTiles); ++index) {
         const ExpertTile& tile = kExpertTiles[index];
-        variants.push_back({.name = absl::StrFormat("experts_%s_m%d_n%d", bf16 ? "bf16" : "fp8",
-                                                    tile.tokens, tile.rows()),
-                            .family_name = "experts",
-                            .unit = unit,
-                            .form = bf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles,
-                            .feed = Feed::kGathered,
-                            .tile = index,
-                            .rows = tile.rows()});
+        variants.push_back(
+            {.name = absl::StrFormat("experts_%s_m%d_n%d%s", bf16 ? "bf16" : "fp8", tile.tokens,
+                                     tile.rows(), tile.paired ? "_paired" : ""),
+             .family_name = "experts",
+             .unit = unit,
+             .form = bf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles,
+             .feed = Feed::kGathered,
+             .tile = index,
+             .rows = tile.rows(),
+             .paired = tile.paired});
       }
     }
     return variants;
@@ -87,10 +89,11 @@ class Experts final : public Family {
   Schedule ScheduleOf(const Device& device, const Variant& variant, const Problem& problem,
                       const OperandCases& cases) const override {
     const ExpertTile& tile = kExpertTiles[variant.tile];
-    Schedule schedule(variant, problem, cases.even, tile.tokens);
-    schedule.token_step = tile.step;
-    schedule.blocks =
-        std::min<int64_t>(schedule.blocks, int64_t{device.multiprocessors} * tile.resident);
+    Schedule schedule(variant, problem, cases.even, tile.tokens * tile.cluster());
+    schedule.cluster = tile.cluster();
+    schedule.token_step = tile.step * tile.cluster();
+    const int clusters = device.multiprocessors * tile.resident / tile.cluster();
+    schedule.blocks = std::min<int64_t>(schedule.blocks, clusters) * tile.cluster();
     schedule.threads = tile.threads();
     return schedule;
   }

@@ -12,6 +12,7 @@ template <typename Config>
 class ExpertProducer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
+  static constexpr bool kPaired = Config::kWhole.paired;
   static constexpr int kLinesPerTile = SizeOf(Config::kUnit);
   static constexpr int kBlockPitch = Config::kShared.block_bytes;
   static constexpr int kBarrier = kConsumerBarrier;  // The consumers have no use for it here.
@@ -26,7 +27,7 @@ class ExpertProducer {
       : params_(params), shared_(shared), ring_(shared, params.stages), warp_(warp) {}
 
   BLOCKGEMM_DEVICE void Run() {
-    int work = blockIdx.x;
+    int work = blockIdx.x / Config::kWhole.cluster();
     bool first = true;
 #pragma unroll 1
     for (Slots<Config> slots(shared_);; slots.Advance()) {
@@ -50,7 +51,7 @@ class ExpertProducer {
 #pragma unroll 1
       for (int k_tile = 0; k_tile < k_tiles(); ++k_tile) {
         // As late as hides its latency: a tile claimed early could have gone to an idle block.
-        if (k_tile == k_tiles() - 1 && Thread() == 0) work = Claim();
+        if (k_tile == k_tiles() - 1 && Thread() == 0) work = Claim(work);
         ring_.WaitUntilEmpty();
         RequestWeights(weights, k_tile);
         RequestTokens(tokens, k_tile);
@@ -71,22 +72,34 @@ class ExpertProducer {
     return reinterpret_cast<uint32_t*>(shared_ + ExpertShared::kLines) + index;
   }
 
-  BLOCKGEMM_DEVICE int Claim() const { return gridDim.x + atomicAdd(params_.claimed, 1); }
+  BLOCKGEMM_DEVICE int Claim(int last) const {
+    return kPaired ? last + gridDim.x / 2 : gridDim.x + atomicAdd(params_.claimed, 1);
+  }
+
+  // A lone token goes to both blocks of a pair, which store the same values.
+  BLOCKGEMM_DEVICE static TokenTile OwnShare(const TokenTile& tile) {
+    if (!kPaired || tile.tokens <= 1) return tile;
+    const int half = tile.tokens / 2;
+    if (RankInCluster() == 0) return {tile.matrix, tile.first_row, half};
+    return {tile.matrix, tile.first_row + half, tile.tokens - half};
+  }
 
   // The list ends in empty tiles. Those within the last band are passed over.
-  BLOCKGEMM_DEVICE void Describe(int work, Slot<Config>& slot) const {
+  BLOCKGEMM_DEVICE void Describe(int& work, Slot<Config>& slot) const {
 #pragma unroll 1
-    for (;; work = Claim()) {
+    for (;; work = Claim(work)) {
       const int band = work / params_.band_work;
       const int within = work - band * params_.band_work.value();
       const int row_tile = within / params_.band_tiles;
       const int place = within - row_tile * params_.band_tiles.value();
-      const int index = band * params_.band_tiles.value() + place;
-      const TokenTile tile =
-          index < params_.listed_tiles ? params_.prepare.groups.tiles[index] : TokenTile{};
-      slot.tile = tile;
+      const auto listed = [&](int own) {
+        const int index = band * params_.band_tiles.value() + own;
+        return index < params_.listed_tiles ? params_.prepare.groups.tiles[index] : TokenTile{};
+      };
+      const TokenTile tile = listed(place);
+      slot.tile = OwnShare(tile);
       slot.first_block = row_tile * Config::kWhole.blocks;
-      if (tile.tokens > 0 || place == 0) return;
+      if (tile.tokens > 0 || listed(0).tokens <= 0) return;
     }
   }
 
@@ -131,8 +144,13 @@ class ExpertProducer {
     ArriveAndExpect(ring_.full(), block_row == nullptr ? 0 : copied);
     if (block_row == nullptr) return;
     const uint8_t* block = block_row + k_tile * block_bytes;
-    BulkCopy(SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kBlockPitch, block,
-             copied, ring_.full(), params_.weights_read_once ? kEvictFirst : kEvictNormal);
+    const uint32_t to = SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kBlockPitch;
+    const uint64_t policy = params_.weights_read_once ? kEvictFirst : kEvictNormal;
+    if constexpr (!kPaired) {
+      BulkCopy(to, block, copied, ring_.full(), policy);
+    } else if (warp_ % 2 == RankInCluster()) {
+      BulkCopyToPair(to, block, copied, ring_.full(), policy);
+    }
     if constexpr (Config::kFloatScale) {
       StartCopy(reinterpret_cast<float*>(ring_.stage() + Config::kShared.weight_scales) + warp_,
                 reinterpret_cast<const float*>(block + copied));

@@ -7,7 +7,7 @@
 
 #include "kernels/gpu/multiply/experts/slots.cuh"
 #include "kernels/gpu/steps/finish.cuh"
-#include "kernels/gpu/steps/gate_four.cuh"
+#include "kernels/gpu/steps/gate.cuh"
 
 namespace blockgemm::gpu {
 
@@ -57,6 +57,13 @@ class SwappedConsumer {
   // This lane's two tokens, for `half` 0 and 1.
   BLOCKGEMM_DEVICE int Token(int half) const { return first_token_ + Lane() / 4 + half * 8; }
 
+  // In a pair, the other block's producer writes here too.
+  BLOCKGEMM_DEVICE static void Release(const Ring<Config>& ring) {
+    Arrive(ring.empty());
+    if constexpr (Config::kWhole.paired)
+      ArriveInClusterIf(Lane() == 0, InBlock(ring.empty(), RankInCluster() ^ 1));
+  }
+
   // One warpgroup adds its fresh sums to float32 while the tensor cores work for the other.
   template <int kChunks>
   BLOCKGEMM_DEVICE void Multiply(Ring<Config>& ring, Sums& sums) const {
@@ -94,7 +101,7 @@ class SwappedConsumer {
         }
         WaitForWgmmas<0>();
         Pin(fresh);
-        if (chunk == kChunks - 1) Arrive(ring.empty());
+        if (chunk == kChunks - 1) Release(ring);
 #pragma unroll
         for (int i = 0; i < kChunkSums; ++i) {
           sums[chunk][i] = fmaf(fresh[i], scales[i / 32 * 2 + i / 2 % 2], sums[chunk][i]);

@@ -14,7 +14,9 @@ struct ExpertTile {
   int step;              // A tile costs as much as its tokens, rounded up to a multiple of this.
   bool swapped = false;  // Tokens are the 64-row operand. Only FP8 weights can be the other.
   int resident = 1;      // Thread blocks to a multiprocessor.
+  bool paired = false;   // Two blocks share up to twice the tokens, and load the weights once.
 
+  BLOCKGEMM_HOST_DEVICE constexpr int cluster() const { return paired ? 2 : 1; }
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return blocks * kBlockRows; }
   BLOCKGEMM_HOST_DEVICE constexpr int consumers() const { return swapped ? 2 : blocks; }
   BLOCKGEMM_HOST_DEVICE constexpr int threads() const { return (consumers() + 1) * kWarpgroup; }
@@ -28,11 +30,12 @@ struct ExpertTile {
   }
 };
 
-inline constexpr std::array<ExpertTile, 4> kExpertTiles = {{
+inline constexpr std::array<ExpertTile, 5> kExpertTiles = {{
     {.blocks = 4, .tokens = 128, .step = 64, .swapped = true},
     {.blocks = 2, .tokens = 32, .step = 16, .resident = 2},
     {.blocks = 4, .tokens = 64, .step = 16},
     {.blocks = 2, .tokens = 192, .step = 32},
+    {.blocks = 4, .tokens = 128, .step = 64, .swapped = true, .paired = true},
 }};
 
 constexpr bool IsCompiled(const ExpertTile& tile, Packing packing, Unit unit) {
@@ -68,7 +71,7 @@ struct ExpertShared {
 };
 
 struct ExpertParams : MultiplyParams {
-  // For the wgmma kernel's loop: blocks work alone, and keep no tokens of their own.
+  // For the wgmma kernel's loop: its blocks work alone, and keep no tokens of their own.
   static constexpr bool paired = false;
   static constexpr int resident = 0;
 

@@ -10,17 +10,17 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMmaMemoryRate = 2650;
-constexpr double kMmaStart = 1700;
-constexpr double kMmaWiden = 175;
-constexpr double kMmaPerToken = 0.167;
-constexpr double kMmaLatency = 546;
-constexpr double kMmaMultiprocessorRate = 43.1;
-constexpr double kMmaPerPart = 0.373;
-constexpr double kFusedStart = 1.72;
-constexpr double kFusedPerTile = 1.07;
-constexpr double kFusedPerTurn = 34.8;
-constexpr double kFusedFp8Block = 8.52;
+constexpr double kMmaMemoryRate = 2790;
+constexpr double kMmaStart = 1460;
+constexpr double kMmaWiden = 205;
+constexpr double kMmaPerToken = 0.0511;
+constexpr double kMmaLatency = 653;
+constexpr double kMmaMultiprocessorRate = 27.9;
+constexpr double kMmaPerPart = 0.363;
+constexpr double kFusedStart = 1.26;
+constexpr double kFusedPerTile = 0.64;
+constexpr double kFusedPerTurn = 27.5;
+constexpr double kFusedFp8Block = 4.81;
 
 Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
                   const Problem& problem) {

@@ -165,12 +165,12 @@ BLOCKGEMM_DEVICE void RunFused(const MultiplyParams& params, const TokenTile& ti
   };
   if constexpr (kCase == InputCase::kGeneral) {
     PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
-    WithPreparer<kCase, kTile.held_chunks>(prepare, tile.first_row + token, token < tile.tokens,
-                                           finish_preparing);
+    WithPreparer<kCase, kTile.held_chunks>(prepare, prepare.x, tile.first_row + token,
+                                           token < tile.tokens, finish_preparing);
     multiply(warp);
   } else {
     WithPreparer<kCase, kTile.held_chunks>(
-        prepare, tile.first_row + token, token < tile.tokens, [&](auto preparer) {
+        prepare, prepare.x, tile.first_row + token, token < tile.tokens, [&](auto preparer) {
           PortableWarp<kPacking, kTileIndex> warp(params, tile, row_tile);
           finish_preparing(preparer);
           multiply(warp);

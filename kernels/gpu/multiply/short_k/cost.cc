@@ -11,15 +11,15 @@ namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
 // They are of a warp alone on its scheduler.
-constexpr double kShortStart = 221;
-constexpr double kShortPerStrip = 107;
-constexpr double kShortPerOctet = 19.2;
-constexpr double kShortPerPairedOctet = 30.3;
-constexpr double kShortPerFloatOctet = 35.4;
-constexpr double kShortPerNvfp4Octet = 448;
-constexpr double kShortPerQuad = 35.9;
-constexpr double kShortSharing = 0.534;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 83.7;
+constexpr double kShortStart = 266;
+constexpr double kShortPerStrip = 89.7;
+constexpr double kShortPerOctet = 25.7;
+constexpr double kShortPerPairedOctet = 28.7;
+constexpr double kShortPerFloatOctet = 57.9;
+constexpr double kShortPerNvfp4Octet = 460;
+constexpr double kShortPerQuad = 31.9;
+constexpr double kShortSharing = 0.474;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 77.3;
 constexpr double kShortPerWeightByte = 0.000186;
 
 double QuantizeOctet(const Recipe& recipe) {

@@ -34,11 +34,7 @@ Variant VariantOf(Unit unit, int index, int k_split, bool paired) {
       .paired = paired};
 }
 
-// Wide splits pay only while the partial sums are few; the others never won a sweep.
-int MostSplit(const WgmmaTile& tile) {
-  if (tile.swapped) return 1;
-  return tile.tokens <= 32 && tile.row_groups == 1 ? 4 : 2;
-}
+int MostSplit(const WgmmaTile& tile) { return tile.swapped ? 1 : 4; }
 
 Walk WalkOf(const Variant& variant, const Schedule& schedule, int64_t widest_band) {
   const int64_t tile_bytes =
@@ -63,7 +59,8 @@ WgmmaParams ParamsOf(const Device& device, const Product& product) {
   params.stages = schedule.stages;
   params.stages_in_flight = schedule.stages_in_flight;
   const bool paced = schedule.stages_in_flight < schedule.stages;
-  params.early_stages = paced ? schedule.stages : CeilDiv(kEarlyBytes, stage_bytes);
+  params.early_stages =
+      paced || variant.feed == Feed::kFused ? schedule.stages : CeilDiv(kEarlyBytes, stage_bytes);
   // Uneven groups get bands of an average group's width. The unused tiles at the end then come
   // last, and cost every block alike.
   const Groups& groups = params.prepare.groups;
@@ -71,6 +68,10 @@ WgmmaParams ParamsOf(const Device& device, const Product& product) {
   const bool uneven = !product.cases.even;
   params.walk = WalkOf(variant, schedule, uneven ? expert_tiles : schedule.token_tiles);
   params.k_split = variant.k_split;
+  if (schedule.exchange != 0) {
+    params.exchange = product.scratch + schedule.exchange;
+    params.exchange_pitch = schedule.exchange_pitch;
+  }
   params.partial_sums = schedule.partial_sums;
   params.resident = schedule.resident;
   if (variant.feed == Feed::kFused) {
@@ -85,6 +86,11 @@ WgmmaParams ParamsOf(const Device& device, const Product& product) {
   params.persistent = schedule.persistent;
   params.paired = variant.paired;
   params.walk.by_grid = one_wave && !uneven;
+  params.in_layer = product.cases.unsorted;
+  params.routes_per_row = product.unsorted.routes_per_row;
+  params.first_product = product.unsorted.first_product;
+  params.gate = product.unsorted.gate;
+  if (params.walk.by_grid) params.next_weights = product.unsorted.next_weights;
   return params;
 }
 
@@ -121,6 +127,18 @@ class Wgmma final : public Family {
     return !kWgmmaTiles[variant.tile].swapped || cases.stored_columns >= 4;
   }
 
+  // A gated row takes the room of up to two more tokens.
+  bool TakesUnsorted(const Device& device, const Variant& variant,
+                     const WeightShape& shape) const override {
+    return variant.feed == Feed::kFused && MostResidentTokens(device, variant, shape) >= 3;
+  }
+
+  int64_t MaxWorkspaceBytes(const WeightShape& shape, int64_t m) const override {
+    if (shape.l > 1) return 0;
+    return Workspace::For(m, m + kWidestTile - 1, KTiles(shape), OperandForm::kBf16Tiles).bytes +
+           MostExchangeBytes(m);
+  }
+
   Schedule ScheduleOf(const Device& device, const Variant& variant, const Problem& problem,
                       const OperandCases& cases) const override {
     return WgmmaSchedule(device, variant, problem, cases);
@@ -128,7 +146,8 @@ class Wgmma final : public Family {
 
   double EstimateNanoseconds(const Device& device, const Variant& variant,
                              const Problem& problem) const override {
-    return WgmmaTime(device, variant, WgmmaSchedule(device, variant, problem, {}), problem);
+    const OperandCases cases{.listed = problem.in_layer && variant.feed != Feed::kFused};
+    return WgmmaTime(device, variant, WgmmaSchedule(device, variant, problem, cases), problem);
   }
 
   const void* Kernel(const Variant& variant, Packing packing, InputCase input_case) const override {
@@ -143,6 +162,12 @@ class Wgmma final : public Family {
     });
   }
 
+  void Arrange(Product& product) const override {
+    if (product.variant->k_split > 2 && product.variant->feed == Feed::kPrepared)
+      product.params.prepare.arrivals =
+          reinterpret_cast<int32_t*>(product.scratch + Workspace::kArrivals);
+  }
+
   absl::Status Enqueue(const Device& device, const Product& product, void* stream) const override {
     const Schedule& schedule = product.schedule;
     WgmmaParams params = ParamsOf(device, product);
@@ -151,6 +176,7 @@ class Wgmma final : public Family {
         params.walk.by_grid
             ? dim3(schedule.cluster, params.walk.work / schedule.token_tiles, schedule.token_tiles)
             : dim3(schedule.blocks);
+    if (params.exchange != nullptr) launch.cluster = 1;
     return gpu::Enqueue(Kernel(*product.variant, product.packing, product.cases.input), launch,
                         &params, stream);
   }

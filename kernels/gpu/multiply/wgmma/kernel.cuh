@@ -28,6 +28,7 @@
 
 #include "kernels/gpu/multiply/wgmma/loop.cuh"
 #include "kernels/gpu/multiply/wgmma/pipeline.cuh"
+#include "kernels/gpu/multiply/wgmma/strips.cuh"
 #include "kernels/gpu/steps/finish.cuh"
 
 namespace blockgemm::gpu {
@@ -61,6 +62,8 @@ class Consumer {
       : params_(params), shared_(shared), warpgroup_(warpgroup), loop_(params, shared, warpgroup) {}
 
   BLOCKGEMM_DEVICE void Run(OutputTiles<Config> tiles) {
+    // Even without a tile: the next kernel takes the end of this one for the end of both.
+    if constexpr (Config::kTile.fused) WaitForPreviousKernel();
     int turn = 0;
     tiles.ForEach([&](const OutputTile& tile) {
       // Two buffers, as a fast warp may start the next tile while a slow one still finishes.
@@ -158,9 +161,26 @@ class Consumer {
   // Straight from registers, and therefore unrolled, which only the short output cases can afford.
   BLOCKGEMM_DEVICE void Finish(const OutputTile& tile, const Factors& factors) const {
     SyncThreads(kWarpgroupBarrier + warpgroup_, kWarpgroup);
-    Finishing<false>(tile, factors, [&](const auto& /*finisher*/, auto finish) {
+    FinishOctets<kOctets>(
+        tile, factors, [](int i) { return i; }, [&](int i) { return loop_.Quad(i); });
+  }
+
+  // Finishes octet_of(i) from sums_of(i). The loads of C overlap as far as there are registers.
+  template <int kCount, typename OctetOf, typename SumsOf>
+  BLOCKGEMM_DEVICE void FinishOctets(const OutputTile& tile, const Factors& factors,
+                                     OctetOf octet_of, SumsOf sums_of) const {
+    constexpr int kBatch = Config::kConsumers <= 2 && Config::kUnit == Unit::kE4M3 ? 16 : 8;
+    Finishing<false>(tile, factors, [&](const auto& finisher, auto finish) {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) finish(octet, loop_.Quad(octet));
+      for (int first = 0; first < kCount; first += kBatch) {
+        float4 c[kBatch];
+#pragma unroll
+        for (int i = first; i < min(first + kBatch, kCount); ++i)
+          c[i - first] = finisher.LoadC(octet_of(i));
+#pragma unroll
+        for (int i = first; i < min(first + kBatch, kCount); ++i)
+          finish(octet_of(i), sums_of(i), c[i - first]);
+      }
     });
   }
 
@@ -172,41 +192,29 @@ class Consumer {
     SyncThreads(kWarpgroupBarrier + warpgroup_, kWarpgroup);
     const float row_multipliers[] = {factors.row_multipliers[token],
                                      factors.row_multipliers[token + 8]};
-    WithOutputCase<false>(finish, [&]<OutputCase kCase>(Output<kCase>) {
-      using Four = std::conditional_t<kCase == OutputCase::kF32, float4, uint2>;
-      Four* const first =
-          static_cast<Four*>(finish.y) +
-          (int64_t{tile.tokens.first_row + FirstToken() + token} * finish.n + first_column) / 4;
-#pragma unroll
-      for (int strip = 0; strip < kRows / kWarpRows; ++strip) {
-        const int four = strip * 4 + Lane() % 4;
-        const float4 multipliers =
-            reinterpret_cast<const float4*>(factors.column_multipliers)[four];
-        const float4 bias = reinterpret_cast<const float4*>(factors.bias)[four];
-        const float4 even = loop_.Quad(strip * 2);
-        const float4 odd = loop_.Quad(strip * 2 + 1);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto scaled = [&](float upper, float lower, float multiplier, float own_bias) {
-            return Scaled(half == 0 ? upper : lower, row_multipliers[half],
-                          multiplier * finish.alpha, own_bias);
-          };
-          const float4 y = {scaled(even.x, even.z, multipliers.x, bias.x),
-                            scaled(odd.x, odd.z, multipliers.y, bias.y),
-                            scaled(even.y, even.w, multipliers.z, bias.z),
-                            scaled(odd.y, odd.w, multipliers.w, bias.w)};
-          Four stored;
-          if constexpr (kCase == OutputCase::kF32) {
-            stored = y;
-          } else {
-            stored = {PackOutputs<kCase>(y.x, y.y), PackOutputs<kCase>(y.z, y.w)};
-          }
-          if (FirstToken() + token + half * 8 < tile.tokens.tokens &&
-              first_column + strip * kWarpRows < finish.n) {
-            (first + half * 2 * finish.n)[strip * 4] = stored;
-          }
-        }
-      }
+    const int64_t first =
+        int64_t{tile.tokens.first_row + FirstToken() + token} * finish.n + first_column;
+    const auto exists = [&](int strip, int half) {
+      return FirstToken() + token + half * 8 < tile.tokens.tokens &&
+             first_column + strip * kWarpRows < finish.n;
+    };
+    const auto four_of = [&](int strip, int half) {
+      const int four = strip * 4 + Lane() % 4;
+      const float4 multipliers = reinterpret_cast<const float4*>(factors.column_multipliers)[four];
+      const float4 bias = reinterpret_cast<const float4*>(factors.bias)[four];
+      const float4 even = loop_.Quad(strip * 2);
+      const float4 odd = loop_.Quad(strip * 2 + 1);
+      const auto scaled = [&](float upper, float lower, float multiplier, float own_bias) {
+        return Scaled(half == 0 ? upper : lower, row_multipliers[half], multiplier * finish.alpha,
+                      own_bias);
+      };
+      return float4{scaled(even.x, even.z, multipliers.x, bias.x),
+                    scaled(odd.x, odd.z, multipliers.y, bias.y),
+                    scaled(even.y, even.w, multipliers.z, bias.z),
+                    scaled(odd.y, odd.w, multipliers.w, bias.w)};
+    };
+    WithOutputCase<false>(finish, [&](auto output) {
+      StoreStrips<kRows / kWarpRows>(output, finish, first, exists, four_of);
     });
   }
 
@@ -234,12 +242,9 @@ class Consumer {
     } else {
       SyncThreads(kConsumerBarrier, kThreads);
     }
-    Finishing<false>(tile, factors, [&](const auto& /*finisher*/, auto finish) {
-#pragma unroll
-      for (int pair = 0; pair < kOctets / 2; ++pair) {
-        finish(pair * 2 + part, Add(quad(pair, part == 1), sums[pair * kThreads + threadIdx.x]));
-      }
-    });
+    FinishOctets<kOctets / 2>(
+        tile, factors, [&](int pair) { return pair * 2 + part; },
+        [&](int pair) { return Add(quad(pair, part == 1), sums[pair * kThreads + threadIdx.x]); });
   }
 
   // The cluster's blocks, and then a block's parts, take the octets in turn. Every part sends its
@@ -287,32 +292,73 @@ class Consumer {
   // Returns the number of octets that this block owns, once all their parts have arrived.
   BLOCKGEMM_DEVICE int Exchange(float4* place, int octet_stride, int octets) const {
     const int split = params_.k_split;
-    AwaitRoomForSums(split > 1);
+    const bool in_l2 = !Config::kTile.fused && params_.exchange != nullptr;
+    AwaitRoomForSums(split > 1 && !in_l2);
     if (split == 1) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) place[octet * kThreads] = loop_.Quad(octet);
       SyncThreads(kConsumerBarrier, kThreads);
       return octets;
     }
+    if (in_l2) return ExchangeInL2(place, octet_stride, octets);
+    const int own_octets =
+        Deal(place, octet_stride, octets, [&](int owner, float4* at, const float4& sums) {
+          Send(InBlock(SharedAddress(at), owner), sums, InBlock(SumsBarrier(), owner));
+        });
+    AwaitSentOctets(own_octets * (split - 1));
+    return own_octets;
+  }
+
+  // The blocks of a tile follow each other in the grid, so those that wait never keep out one that
+  // they wait for.
+  BLOCKGEMM_DEVICE int ExchangeInL2(float4* place, int octet_stride, int octets) const {
+    const int split = params_.k_split;
+    const int rank = blockIdx.x;
+    const int tile = blockIdx.z * gridDim.y + blockIdx.y;
+    const auto copy_of = [&](int block, const float4* at) {
+      const int offset = at - reinterpret_cast<const float4*>(shared_ + params_.partial_sums);
+      return static_cast<float4*>(params_.exchange) +
+             ((tile * split + block) * params_.exchange_pitch + offset);
+    };
+    const int own_octets =
+        Deal(place, octet_stride, octets,
+             [&](int owner, float4* at, const float4& sums) { *copy_of(owner, at) = sums; });
+    SyncThreads(kConsumerBarrier, kThreads);
+    if (threadIdx.x == 0) MeetInL2(params_.prepare.arrivals + tile, split);
+    SyncThreads(kConsumerBarrier, kThreads);
+#pragma unroll 1
+    for (int block = 0; block < split; ++block) {
+      float4* at = place + (block - rank) * kDepth * kWarpgroup;
+#pragma unroll 1
+      for (int own = 0; block != rank && own < own_octets; ++own, at += octet_stride)
+        StartCopy(SharedAddress(at), copy_of(rank, at));
+    }
+    WaitForOwnCopies();
+    SyncThreads(kConsumerBarrier, kThreads);
+    return own_octets;
+  }
+
+  // Calls send(owner, place, sums) for the octets of other blocks, and counts this one's.
+  template <typename SendOctet>
+  BLOCKGEMM_DEVICE int Deal(float4* place, int octet_stride, int octets, SendOctet send) const {
+    const int rank = SplitRank<Config>(params_);
     int owner = 0;
     int own_octets = 0;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       if (octet >= octets) break;
       // The network between blocks is slow even from a block to itself.
-      if (owner == RankInCluster()) {
+      if (owner == rank) {
         *place = loop_.Quad(octet);
         ++own_octets;
       } else {
-        Send(InBlock(SharedAddress(place), owner), loop_.Quad(octet),
-             InBlock(SumsBarrier(), owner));
+        send(owner, place, loop_.Quad(octet));
       }
-      if (++owner == split) {
+      if (++owner == params_.k_split) {
         owner = 0;
         place += octet_stride;
       }
     }
-    AwaitSentOctets(own_octets * (split - 1));
     return own_octets;
   }
 
@@ -355,7 +401,10 @@ __global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking
   extern __shared__ __align__(WgmmaShared::kSwizzlePeriod) uint8_t wgmma_shared[];
   const Ring<Config> ring(wgmma_shared, params.stages);
   const int warp = Warp();
-  if constexpr (Config::kTile.fused) PrefetchWeights(params.prepare.prefetch);
+  if constexpr (Config::kTile.fused) {
+    PrefetchWeights(params.prepare.prefetch);
+    if (params.in_layer) LetNextKernelStart();
+  }
   ring.InitBarriers(warp, IsPaired<Config>(params));
   const OutputTiles<Config> tiles(params);
   __syncthreads();
@@ -363,7 +412,8 @@ __global__ void __launch_bounds__(BoundThreads(kWgmmaTiles[kTileIndex], kPacking
   // The block can now take partial sums. The producers say so too, though their exit would count:
   // after arriving, a consumer stops at any exit instruction, even one that it does not take, until
   // all have arrived, and the producers would wait for it.
-  if (params.k_split > 1 && SumsLieApart<Config>(params)) ArriveAtCluster();
+  if (params.k_split > 1 && params.exchange == nullptr && SumsLieApart<Config>(params))
+    ArriveAtCluster();
 
   const int producer = warp - Config::kConsumers * 4;
   if (producer >= 0) {

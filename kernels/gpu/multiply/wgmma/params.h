@@ -1,6 +1,7 @@
 // What the host hands to the wgmma kernel.
 #pragma once
 
+#include "kernels/gating.h"
 #include "kernels/gpu/steps/params.h"
 
 namespace blockgemm::gpu {
@@ -22,15 +23,23 @@ struct Walk {
 
 struct WgmmaParams : MultiplyParams {
   bool weights_read_once;
-  bool persistent;   // A block takes many tiles, and finishes each from its registers.
-  bool paired;       // Two blocks load their wide operand once for both.
-  int k_split;       // Blocks of a cluster that share K.
-  int partial_sums;  // Their offset in shared memory: that of the stages, or past them.
-  int resident;      // Likewise, of the tokens that a fused block keeps.
+  bool persistent;     // A block takes many tiles, and finishes each from its registers.
+  bool paired;         // Two blocks load their wide operand once for both.
+  int k_split;         // Blocks that share K.
+  void* exchange;      // If not null, they are no cluster, and each has a copy of its sums here.
+  int exchange_pitch;  // In fours of sums.
+  int partial_sums;    // Their offset in shared memory: that of the stages, or past them.
+  int resident;        // Likewise, of the tokens that a fused block keeps.
   int stages;
   int stages_in_flight;
   int early_stages;  // Stages of weights that are requested before X is ready.
   Walk walk;
+  // Of a fused block, as in UnsortedFeed.
+  bool in_layer;
+  Divisor routes_per_row;
+  const float* first_product;
+  Gate gate;
+  Prefetch next_weights;
 };
 
 // Takes WgmmaParams. `tile` indexes kWgmmaTiles.

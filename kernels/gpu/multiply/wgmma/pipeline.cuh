@@ -14,7 +14,7 @@ struct WgmmaConfig {
   using Params = WgmmaParams;
   static constexpr Packing kPacking = kPackingValue;
   static constexpr Unit kUnit = kUnitValue;
-  static constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex];
+  static constexpr WgmmaTile kTile = kWgmmaTiles[kTileIndex].For(kPacking, kUnit);
   static constexpr WgmmaShared kShared{kTile, kPacking, kUnit};
   static constexpr bool kFloatScale = LayoutOf(kPacking).float_scale;
   static constexpr int kConsumers = kTile.consumers();
@@ -37,6 +37,18 @@ BLOCKGEMM_DEVICE void FillStages(const WgmmaParams& params, Ring<Config>& ring, 
     ring.WaitUntilEmpty();
     visit(first, kDepth == 1 ? 1 : min(kDepth, k_tiles - first));
     ring = ring.Next();
+  }
+}
+
+// In a layer's first product, whose grid has a layer of blocks for each route. Memory would
+// otherwise idle from its last weights until the second product is under way.
+BLOCKGEMM_DEVICE void PrefetchNextWeights(const Prefetch& next, int expert) {
+  const int blocks = gridDim.x * gridDim.y;
+#pragma unroll 1
+  for (int stream = blockIdx.y * gridDim.x + blockIdx.x; stream < next.streams; stream += blocks) {
+    if (ElectLane())
+      PrefetchToL2(next.first + (int64_t{expert} * next.streams + stream) * next.stride,
+                   next.bytes);
   }
 }
 
@@ -88,6 +100,7 @@ BLOCKGEMM_DEVICE void ProduceWeights(const WgmmaParams& params, Ring<Config> rin
         }
       }
     });
+    if constexpr (Config::kTile.fused) PrefetchNextWeights(params.next_weights, tile.tokens.matrix);
   });
 }
 

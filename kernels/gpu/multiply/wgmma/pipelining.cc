@@ -11,6 +11,14 @@ constexpr int kBytesInFlight = 8100 << 10;  // Of all blocks together.
 // A ring that leaves room for a second block.
 constexpr int kSharedRingBytes = 48 << 10;
 constexpr int kLeastStages = 4;
+// Clusters of two always fit, so a tile that needs a counter has at least three blocks.
+constexpr int kMostExchangingBlocks = 3 * kArrivalCounters;
+
+// The partial sums that a block adds up, in fours.
+int PartialQuads(const WgmmaTile& tile, int64_t m, int k_split) {
+  const auto tokens = static_cast<int>(std::min<int64_t>(m, tile.tokens));
+  return tile.consumers() * kWarpgroup * CeilDiv(tokens, 8 * k_split) * k_split;
+}
 
 int TileTokens(const Device& device, const Variant& variant, const Problem& problem, bool even) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
@@ -25,6 +33,13 @@ int TileTokens(const Device& device, const Variant& variant, const Problem& prob
 int BlocksAtOnce(const Device& device, int cluster) {
   const int usable = cluster > 2 ? device.multiprocessors * 9 / 10 : device.multiprocessors;
   return usable / cluster * cluster;
+}
+
+int64_t MostExchangeBytes(int64_t m) {
+  int quads = 0;
+  for (const WgmmaTile& tile : kWgmmaTiles)
+    quads = std::max({quads, PartialQuads(tile, m, 3), PartialQuads(tile, m, 4)});
+  return 256 + int64_t{kMostExchangingBlocks} * quads * 16;
 }
 
 int MostStages(const Device& device, const WgmmaShared& shared, int other_bytes) {
@@ -52,27 +67,37 @@ WgmmaSchedule::WgmmaSchedule(const Device& device, const Variant& variant, const
   persistent = variant.parts == 1 && (cases.stored_columns >= 2 || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (PairsRows(variant) ? CeilDiv(row_tiles, 2) : row_tiles);
-  const int64_t clusters =
-      persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
+  // No more blocks than finish in as few rounds: a thin last round could not keep memory busy.
+  const int64_t rounds = CeilDiv<int64_t>(work, device.multiprocessors / cluster);
+  int64_t clusters = persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
+  if (persistent && cases.even && rounds > 1) clusters = CeilDiv(work, rounds);
   blocks = clusters * cluster;
   threads = tile.threads();
   if (!tile.fused)
     workspace = Workspace::For(problem.m, token_tiles * tile_tokens, k_tiles, variant.form);
+  bool one_wave = blocks <= BlocksAtOnce(device, cluster);
+  // Blocks that would all fit, but not as clusters, exchange their partial sums through L2.
+  if (!one_wave && blocks <= std::min(device.multiprocessors, kMostExchangingBlocks) &&
+      !tile.fused && problem.shape.l == 1 && !cases.listed && cases.spare_room) {
+    one_wave = true;
+    exchange = CeilDiv<int64_t>(workspace.bytes, 256) * 256;
+    exchange_pitch = PartialQuads(tile, problem.m, variant.k_split);
+    workspace.bytes = exchange + blocks * exchange_pitch * 16;
+  }
   DivideShared(device, variant, problem, CeilDiv(work, std::max<int64_t>(clusters, 1)),
-               cases.even && blocks <= BlocksAtOnce(device, cluster));
+               cases.even && one_wave, cases.unsorted);
 }
 
 void WgmmaSchedule::DivideShared(const Device& device, const Variant& variant,
-                                 const Problem& problem, int64_t block_tiles, bool alone) {
+                                 const Problem& problem, int64_t block_tiles, bool alone,
+                                 bool unsorted) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
   const Packing packing = PackingOf(InfoOf(problem.shape));
   const WgmmaShared shared(tile, packing, variant.unit);
   const auto resident_bytes = static_cast<int>(
-      tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0);
-  const int sum_bytes = persistent
-                            ? 0
-                            : tile.consumers() * kBlockRows * 4 * 8 *
-                                  CeilDiv(tile.tokens / 8, variant.k_split) * variant.k_split;
+      (tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0) +
+      (unsorted ? ResidentShared::GatedBytes(k_tiles) : 0));
+  const int sum_bytes = persistent ? 0 : PartialQuads(tile, tile.tokens, variant.k_split) * 16;
   const int weight_bytes = shared.x_scales - shared.blocks;
   const bool streams = tile.streams() && token_tiles <= problem.groups;
 

@@ -14,6 +14,9 @@ inline bool PairsRows(const Variant& variant) {
 // With one to a multiprocessor.
 int BlocksAtOnce(const Device& device, int cluster);
 
+// The most workspace that partial sums take, where they pass through L2.
+int64_t MostExchangeBytes(int64_t m);
+
 // The stages that fit beside `other_bytes`.
 int MostStages(const Device& device, const WgmmaShared& shared, int other_bytes = 0);
 
@@ -30,11 +33,13 @@ struct WgmmaSchedule : Schedule {
   int stages_in_flight;
   int partial_sums;
   int resident;
+  int64_t exchange = 0;  // An offset in the workspace.
+  int exchange_pitch = 0;
 
  private:
   // For a block that takes `block_tiles` output tiles, and may be `alone` on its multiprocessor.
   void DivideShared(const Device& device, const Variant& variant, const Problem& problem,
-                    int64_t block_tiles, bool alone);
+                    int64_t block_tiles, bool alone, bool unsorted);
 };
 
 }  // namespace blockgemm::gpu

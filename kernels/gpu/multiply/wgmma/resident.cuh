@@ -6,9 +6,13 @@
 //
 // wgmma reads eight tokens where there may be one. What it takes for the others are later values,
 // and their sums are never stored.
+//
+// In an unsorted expert layer a tile is one route. The second product first gates that route's row
+// of the first, into shared memory.
 #pragma once
 
 #include "kernels/gpu/multiply/wgmma/ring.cuh"
+#include "kernels/gpu/steps/gate.cuh"
 #include "kernels/gpu/steps/prepare.cuh"
 
 namespace blockgemm::gpu {
@@ -19,7 +23,7 @@ class ResidentTokens {
 
  public:
   BLOCKGEMM_DEVICE ResidentTokens(const typename Config::Params& params, uint8_t* shared)
-      : prepare_(params.prepare), shared_(shared + params.resident) {}
+      : params_(params), prepare_(params.prepare), shared_(shared + params.resident) {}
 
   // By all consumers. A team has several warps, so that its barrier also holds back the writing
   // until nobody reads the previous tile's tokens.
@@ -28,7 +32,16 @@ class ResidentTokens {
     const auto sync = [] { SyncThreads(kConsumerBarrier, Config::kConsumers * kWarpgroup); };
     const Team team{prepare_.row_warps_log2};
     const int token = team.index();
-    WithPreparer<kCase>(prepare_, tile.first_row + token, token < tile.tokens, [&](auto preparer) {
+    const uint8_t* x = prepare_.x;
+    int row = tile.first_row / params_.routes_per_row;
+    if (params_.first_product != nullptr) {
+      GateRow</*kBatch=*/2>(params_.gate, threadIdx.x, Config::kConsumers * kWarpgroup, prepare_.k,
+                            params_.first_product, row, reinterpret_cast<uint16_t*>(gated()));
+      sync();
+      x = gated();
+      row = 0;
+    }
+    WithPreparer<kCase>(prepare_, x, row + token, token < tile.tokens, [&](auto preparer) {
       const Writer writer(*this, token, team.rank());
       const RowScaler scaler = preparer.Scaler(tile.matrix);
       const uint32_t largest = preparer.Largest(reinterpret_cast<uint32_t*>(shared_), sync);
@@ -87,6 +100,11 @@ class ResidentTokens {
                                        ResidentShared::Values(prepare_.k_tiles, Config::kPacking));
   }
 
+  BLOCKGEMM_DEVICE uint8_t* gated() const {
+    return shared_ + ResidentShared::Bytes(prepare_.k_tiles, Config::kPacking, Config::kUnit, 1);
+  }
+
+  const typename Config::Params& params_;
   const PrepareParams& prepare_;
   uint8_t* shared_;
 };

@@ -28,6 +28,13 @@ struct WgmmaTile {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
+  // Each chunk reads A from shared memory again, which sets the pace of plain FP8. With nothing to
+  // decode or scale, it has the registers to do without.
+  BLOCKGEMM_HOST_DEVICE constexpr WgmmaTile For(Packing packing, Unit unit) const {
+    WgmmaTile tile = *this;
+    if (packing == Packing::kFp8 && unit == Unit::kE4M3 && tokens <= 192) tile.chunks = 1;
+    return tile;
+  }
   // With so few tokens, reading the weights is the limit.
   BLOCKGEMM_HOST_DEVICE constexpr bool streams() const { return tokens <= 64; }
   // Sharing the wide operand with a second block pays only when it is very wide.
@@ -41,7 +48,7 @@ struct WgmmaTile {
   }
 };
 
-inline constexpr std::array<WgmmaTile, 30> kWgmmaTiles = {{
+inline constexpr std::array<WgmmaTile, 31> kWgmmaTiles = {{
     // Few tokens, where reading the weights sets the pace.
     {.row_groups = 1, .depth = 4, .tokens = 8},
     {.row_groups = 2, .depth = 2, .tokens = 8},
@@ -65,6 +72,7 @@ inline constexpr std::array<WgmmaTile, 30> kWgmmaTiles = {{
     {.row_groups = 2, .tokens = 128},
     {.row_groups = 2, .tokens = 160, .chunks = 2},
     {.row_groups = 2, .tokens = 192, .chunks = 2},
+    {.row_groups = 2, .tokens = 224, .chunks = 2},
     {.row_groups = 2, .tokens = 256, .chunks = 2},
     {.row_groups = 1, .tokens = 128, .swapped = true},
     {.row_groups = 2, .tokens = 128, .swapped = true},
@@ -128,6 +136,8 @@ struct WgmmaShared {
 // What a fused wgmma block keeps behind its stages, in bytes:
 //
 //   [a maximum for each warp][8 multipliers][8 block scales for each tile of K][values][slack]
+//
+// In an unsorted layer there is one token, and its gated row follows.
 struct ResidentShared {
   static constexpr int kMultipliers = 16 * 4;
   static constexpr int kBlockScales = 128;
@@ -136,9 +146,11 @@ struct ResidentShared {
   BLOCKGEMM_HOST_DEVICE static constexpr int Values(int k_tiles, Packing packing) {
     return kBlockScales + (LayoutOf(packing).float_scale ? k_tiles * 8 * 4 : 0);
   }
-  static constexpr int64_t Bytes(int k_tiles, Packing packing, Unit unit, int tokens) {
+  BLOCKGEMM_HOST_DEVICE static constexpr int64_t Bytes(int k_tiles, Packing packing, Unit unit,
+                                                       int tokens) {
     return Values(k_tiles, packing) + int64_t{tokens} * k_tiles * kTileK * SizeOf(unit) + kSlack;
   }
+  static constexpr int GatedBytes(int k_tiles) { return k_tiles * kTileK * 2; }
 };
 
 }  // namespace blockgemm::gpu

@@ -15,6 +15,7 @@ BLOCKGEMM_DEVICE bool IsPaired(const WgmmaParams& params) {
 
 template <typename Config>
 BLOCKGEMM_DEVICE int SplitRank(const WgmmaParams& params) {
+  if (params.exchange != nullptr) return blockIdx.x;
   return IsPaired<Config>(params) ? 0 : RankInCluster();
 }
 
@@ -32,7 +33,10 @@ class OutputTiles {
  public:
   BLOCKGEMM_DEVICE explicit OutputTiles(const WgmmaParams& params) : params_(params) {
     if (params.walk.by_grid) {
-      Place(blockIdx.y, blockIdx.z, EvenTokenTile(params.prepare.groups, blockIdx.z));
+      const Groups& groups = params.prepare.groups;
+      Place(blockIdx.y, blockIdx.z,
+            HasRoutes() ? RouteTile(groups, blockIdx.z) : EvenTokenTile(groups, blockIdx.z));
+      if (HasRoutes() && tile_.tokens.tokens == 0) work_ = params.walk.work;
     } else {
       AwaitTiles(params);
       // Not %clusterid, which is assembled as a float32 product and fails past 12 million blocks.
@@ -53,6 +57,10 @@ class OutputTiles {
   }
 
  private:
+  BLOCKGEMM_DEVICE bool HasRoutes() const {
+    return Config::kTile.fused && params_.prepare.groups.expert_ids != nullptr;
+  }
+
   // Moves on to the first piece of work that has tokens.
   BLOCKGEMM_DEVICE void Seek() {
     const Walk& walk = params_.walk;
@@ -63,7 +71,9 @@ class OutputTiles {
       const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
       const int row_unit = within / width;
       const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
-      const TokenTile tokens = FindTokenTile(params_.prepare.groups, token_tile);
+      const Groups& groups = params_.prepare.groups;
+      const TokenTile tokens =
+          HasRoutes() ? RouteTile(groups, token_tile) : FindTokenTile(groups, token_tile);
       if (tokens.tokens > 0) return Place(row_unit, token_tile, tokens);
     }
   }
