@@ -122,8 +122,9 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                      .even = grouping.rows == nullptr && grouping.tiles == nullptr,
                      .listed = grouping.tiles != nullptr,
                      .unsorted = grouping.unsorted};
+  const Packing packing = PackingOn(device, weight.spec());
   const Variant* const variant =
-      VariantToRun(device, asked, problem, cases, context.workspace_bytes);
+      VariantToRun(device, asked, packing, problem, cases, context.workspace_bytes);
   if (variant == nullptr) {
     return Invalid("the workspace has %d bytes, too few for tactic %s on these operands",
                    context.workspace_bytes, asked.name);
@@ -144,7 +145,6 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
         absl::StrCat("m is ", rows.m, ", which takes tactic ", variant->name, " past 2^31 tiles"));
   }
 
-  const Packing packing = PackingOn(device, weight.spec());
   const BlockLayout layout = LayoutOf(packing, LayoutOf(shape).groups);
   auto* const scratch = static_cast<uint8_t*>(context.workspace);
   const MultiplyParams params{.prepare = input,

@@ -114,9 +114,8 @@ bool RunsUnsorted(const Device& device, const Variant& variant, const Problem& p
          variant.family->TakesUnsorted(device, variant, problem.shape);
 }
 
-const Variant* VariantToRun(const Device& device, const Variant& asked, const Problem& problem,
-                            const OperandCases& cases, int64_t room) {
-  const Packing packing = PackingOn(device, problem.shape);
+const Variant* VariantToRun(const Device& device, const Variant& asked, Packing packing,
+                            const Problem& problem, const OperandCases& cases, int64_t room) {
   const auto runs = [&](const Variant& variant) {
     return FeedSuits(variant, cases.listed) && variant.family->Takes(variant, packing, cases);
   };

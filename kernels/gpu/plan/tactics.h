@@ -18,9 +18,10 @@ bool RunsUnsorted(const Device& device, const Variant& variant, const Problem& p
 
 // `asked` if it takes these operands, as it does when it was chosen for the true Problem and the
 // pointers are aligned. Otherwise the fastest variant that takes them, gives the same bits and
-// needs at most `room` bytes of workspace; null if there is none.
-const Variant* VariantToRun(const Device& device, const Variant& asked, const Problem& problem,
-                            const OperandCases& cases, int64_t room);
+// needs at most `room` bytes of workspace; null if there is none. `packing` is the weight's own,
+// which a Problem does not tell.
+const Variant* VariantToRun(const Device& device, const Variant& asked, Packing packing,
+                            const Problem& problem, const OperandCases& cases, int64_t room);
 
 // The version of prepare for X. `aligned_bf16`: it is dense bf16, and starts on 16 bytes.
 InputCase InputCaseOf(const Recipe& recipe, int64_t k, bool aligned_bf16);

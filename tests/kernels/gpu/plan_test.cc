@@ -8,6 +8,7 @@
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/multiply/families.h"
 #include "kernels/gpu/multiply/wgmma/pipelining.h"
+#include "kernels/gpu/plan/tactics.h"
 #include "kernels/gpu/steps/divisor.h"
 #include "kernels/tactics.h"
 #include "tests/support/operands.h"
@@ -134,6 +135,21 @@ TEST(Plan, ALayerThatSortsHasEveryOrderAndNoFusedTactic) {
       layer_orders.insert(tactic.order);
     }
     EXPECT_EQ(layer_orders, orders);
+  }
+}
+
+// Uploaded without a Q, an MXFP4 weight is spread, and a call may still bring one.
+TEST(Plan, WhatRunsOnASpreadWeightHasAKernel) {
+  Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 76, 296), 3);
+  problem.recipe = DefaultRecipe(Format::kMxfp8);
+  problem.wide_scales = true;
+  const gpu::OperandCases cases{.input = gpu::InputCaseOf(problem.recipe, 296, true)};
+  constexpr gpu::Packing kSpread = gpu::Packing::kSpreadMxfp4;
+  for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) {
+    const gpu::Variant* run =
+        gpu::VariantToRun(Hopper(), gpu::Variants()[tactic.id], kSpread, problem, cases, 1 << 30);
+    ASSERT_NE(run, nullptr) << tactic.name;
+    EXPECT_NE(run->family->Kernel(*run, kSpread, cases.input), nullptr) << tactic.name;
   }
 }
 
