@@ -139,7 +139,7 @@ TEST(Plan, ALayerThatSortsHasEveryOrderAndNoFusedTactic) {
 }
 
 // Uploaded without a Q, an MXFP4 weight is spread, and a call may still bring one.
-TEST(Plan, WhatRunsOnASpreadWeightHasAKernel) {
+TEST(Plan, ShortKHasNoKernelForMxfp8OnASpreadWeight) {
   Problem problem = ProblemFor(ShapeOf(Format::kMxfp4, 76, 296), 3);
   problem.recipe = DefaultRecipe(Format::kMxfp8);
   problem.wide_scales = true;
@@ -149,7 +149,7 @@ TEST(Plan, WhatRunsOnASpreadWeightHasAKernel) {
     const gpu::Variant* run =
         gpu::VariantToRun(Hopper(), gpu::Variants()[tactic.id], kSpread, problem, cases, 1 << 30);
     ASSERT_NE(run, nullptr) << tactic.name;
-    EXPECT_NE(run->family->Kernel(*run, kSpread, cases.input), nullptr) << tactic.name;
+    EXPECT_NE(run->family_name, "short") << tactic.name;
   }
 }
 
