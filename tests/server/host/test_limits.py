@@ -17,6 +17,9 @@ import blockgemm
 
 MIB = 1 << 20
 W = np.ones((512, 512), np.float32)
+# A server that starts under any such limit keeps one heap. Otherwise each thread would reserve
+# 64 MiB at its first allocation, out of the room that a test leaves.
+AMPLE_ADDRESS_SPACE = f"--as={1 << 40}"
 
 
 def status(server, field):
@@ -30,6 +33,17 @@ def lowered(server, limit, value):
     resource.prlimit(server.process.pid, limit, (value, before[1]))
     yield
     resource.prlimit(server.process.pid, limit, before)
+
+
+@contextlib.contextmanager
+def address_space_left(server, room):
+    """gRPC starts threads as it likes, so the limit is set again if the server grew meanwhile."""
+    while True:
+        size = status(server, "VmSize")
+        with lowered(server, resource.RLIMIT_AS, size + room):
+            if status(server, "VmSize") == size:
+                yield
+                return
 
 
 def test_soft_limits_are_raised(start_under):
@@ -48,22 +62,25 @@ def test_without_descriptors_a_change_is_refused_for_now(start_server, tmp_path,
 
 def test_a_failed_allocation_is_refused_for_now(start_under, fails):
     large = np.broadcast_to(np.float32(1), (8192, 4096))
-    with start_under(["env"]) as server, blockgemm.Client(server.address) as client:
+    with (
+        start_under(["prlimit", AMPLE_ADDRESS_SPACE]) as server,
+        blockgemm.Client(server.address) as client,
+    ):
         client.upload("w", W, format="mxfp4")
-        room = status(server, "VmSize") + 64 * MIB
-        with lowered(server, resource.RLIMIT_AS, room), fails("UNAVAILABLE", "memory"):
+        with address_space_left(server, 64 * MIB), fails("UNAVAILABLE", "memory"):
             client.upload("large", large, format="mxfp4")
         assert (client.gemm("w", W[:1]) == 512).all()
 
 
 def test_uploads_make_do_without_threads_of_their_own(start_under):
     # No stack of this size fits the address space that is left.
+    command = ["prlimit", AMPLE_ADDRESS_SPACE, f"--stack={512 * MIB}"]
     with (
-        start_under(["prlimit", f"--stack={512 * MIB}"], "--upload-threads=4") as server,
+        start_under(command, "--upload-threads=4") as server,
         blockgemm.Client(server.address) as client,
     ):
         client.info()
-        with lowered(server, resource.RLIMIT_AS, status(server, "VmSize") + 256 * MIB):
+        with address_space_left(server, 256 * MIB):
             client.upload("w", W, format="nvfp4")
             assert np.allclose(client.gemm("w", W[:1]), 512)
 
