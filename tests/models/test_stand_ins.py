@@ -389,6 +389,21 @@ def test_a_hook_deep_within_a_fused_mlp_is_called(client):
     assert torch.equal(model(sample(32)), model.down_proj.bias)
 
 
+@pytest.mark.parametrize(
+    "hook", ["register_module_forward_pre_hook", "register_module_forward_hook"]
+)
+def test_a_global_hook_reaches_into_a_fused_mlp(client, calls, hook):
+    def silence(module, xs, *y):
+        return torch.zeros_like(xs[0]) if isinstance(module, nn.SiLU) else None
+
+    model = remote.offload(exact(Mlp()), client, **EXACT, fuse="mlp")
+    with getattr(nn.modules.module, hook)(silence):
+        assert torch.equal(model(sample(32)), model.down_proj.bias)
+    calls.clear()
+    model(sample(32))
+    assert calls == ["ffn"]
+
+
 def test_a_whole_mlp_is_one_call_until_something_hooks_into_it(client, calls):
     original, x = exact(Mlp()), sample(2, 3, 32)
     model = remote.offload(copy.deepcopy(original), client, **EXACT, fuse="mlp")

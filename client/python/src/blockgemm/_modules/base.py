@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as every_module
 
 from blockgemm._client import Client
 from blockgemm._errors import invalid
@@ -205,4 +206,10 @@ class RemoteModule(torch.nn.Module):
 
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether something would miss it if the module were not called."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )
