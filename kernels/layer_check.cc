@@ -18,7 +18,7 @@ namespace {
 
 constexpr int64_t kExperts = 2;
 constexpr int64_t kHidden = 160;
-constexpr int64_t kInner = 64;
+constexpr int64_t kInner = 128;  // A block of fp8_block, which one product hands to the next.
 constexpr int kTopK = 2;
 // A few routes, and more than one tile of them.
 constexpr int64_t kTokenCounts[] = {3, 210};

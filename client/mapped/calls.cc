@@ -147,31 +147,54 @@ absl::StatusOr<MappedFfn> MappedFfn::Create(MappedWeight gate_up, MappedWeight d
   return ffn;
 }
 
-int64_t MappedFfn::LaunchBytes(int64_t m) const {
-  return gate_up_.lease_->session->device().FfnWorkspaceBytes(gate_up_.spec().shape,
-                                                              down_.spec().shape, options_, m);
-}
+struct MappedFfn::Plan {
+  FfnStep gate_up;
+  FfnStep down;
+  int64_t experts = 0;  // That a routing is expected to reach.
+  int64_t tokens = 0;   // Of a slice.
+  int64_t launch_bytes = 0;
+};
 
-absl::StatusOr<int64_t> MappedFfn::LaunchTokens(int64_t m) const {
+absl::StatusOr<MappedFfn::Plan> MappedFfn::PlanFor(int64_t m) const {
   BLOCKGEMM_RETURN_IF_ERROR(CheckRows(m));
-  const auto has_call_scale = [](const MappedWeight& weight) {
-    return weight.spec().activation.recipe.source == ScaleSource::kCall;
+  Plan plan{};
+  if (m == 0) return plan;
+  bool has_call_scale = false;
+  for (const auto& [mapped, step] : {std::pair(&gate_up_, &plan.gate_up), {&down_, &plan.down}}) {
+    const mapping::Lease& lease = *mapped->lease_;
+    BLOCKGEMM_RETURN_IF_ERROR(lease.CheckMapped());
+    const Problem problem = UnroutedFfnProblemOf(*lease.weight, m, options_.top_k, accumulation_);
+    step->weight = lease.weight.get();
+    BLOCKGEMM_ASSIGN_OR_RETURN(
+        step->tactic,
+        lease.chooser->Choose(problem, {.batch_invariant = mapped->spec().batch_invariant}));
+    plan.experts = problem.groups;
+    has_call_scale |= problem.recipe.source == ScaleSource::kCall;
+  }
+  const SharingDevice& device = gate_up_.lease_->session->device();
+  const auto bytes = [&](int64_t tokens) {
+    return device.FfnWorkspaceBytes(plan.gate_up, plan.down, options_, tokens);
   };
-  if (has_call_scale(gate_up_) || has_call_scale(down_)) return m;  // It ties all rows together.
-  int64_t tokens = std::min(m, gpu::kMaxRoutes / std::max(options_.top_k, 1));
-  while (tokens > 1 && LaunchBytes(tokens) > kMaxFfnWorkspaceBytes) tokens = tokens * 7 / 8;
-  return tokens == 0 ? 0 : CeilDiv(m, CeilDiv(m, tokens));
+  int64_t most = m;
+  if (!has_call_scale) {  // That would tie all rows together.
+    most = std::min(m, gpu::kMaxRoutes / std::max(options_.top_k, 1));
+    while (most > 1 && bytes(most) > kMaxFfnWorkspaceBytes) most = most * 7 / 8;
+  }
+  plan.tokens = CeilDiv(m, CeilDiv(m, most));
+  plan.launch_bytes = bytes(plan.tokens);
+  return plan;
 }
 
 absl::StatusOr<int64_t> MappedFfn::WorkspaceBytes(int64_t m) const {
-  BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t tokens, LaunchTokens(m));
-  return TallyWriter::kWorkspaceBytes + (tokens == 0 ? 0 : LaunchBytes(tokens));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Plan plan, PlanFor(m));
+  return TallyWriter::kWorkspaceBytes + plan.launch_bytes;
 }
 
 absl::Status MappedFfn::Enqueue(const FfnRows& rows, const StreamContext& context) const {
-  BLOCKGEMM_ASSIGN_OR_RETURN(const int64_t tokens, LaunchTokens(rows.m));
+  BLOCKGEMM_ASSIGN_OR_RETURN(const Plan plan, PlanFor(rows.m));
+  const int64_t tokens = plan.tokens;
   if (tokens == 0) return absl::OkStatus();
-  BLOCKGEMM_RETURN_IF_ERROR(CheckWorkspace(context, LaunchBytes(tokens)));
+  BLOCKGEMM_RETURN_IF_ERROR(CheckWorkspace(context, plan.launch_bytes));
   const int64_t top_k = options_.top_k;
   if (rows.x == nullptr || rows.y == nullptr ||
       (top_k > 0 && (rows.expert_ids == nullptr || rows.expert_weights == nullptr))) {
@@ -180,20 +203,11 @@ absl::Status MappedFfn::Enqueue(const FfnRows& rows, const StreamContext& contex
 
   mapping::Session& session = *gate_up_.lease_->session;
   Work work;
-  const auto step_of = [&](const MappedWeight& mapped) -> absl::StatusOr<FfnStep> {
-    BLOCKGEMM_RETURN_IF_ERROR(mapped.lease_->CheckMapped());
-    const Weight& weight = *mapped.lease_->weight;
-    const Problem problem = UnroutedFfnProblemOf(weight, rows.m, options_.top_k, accumulation_);
-    BLOCKGEMM_ASSIGN_OR_RETURN(const Tactic tactic,
-                               mapped.lease_->chooser->Choose(
-                                   problem, {.batch_invariant = weight.spec().batch_invariant}));
-    work.Add(WorkOf(problem.shape, rows.m * std::max<int64_t>(top_k, 1),
-                    problem.groups * CeilDiv(rows.m, tokens),
-                    UnitOf(tactic, session.device().info().id)));
-    return FfnStep{&weight, tactic};
-  };
-  BLOCKGEMM_ASSIGN_OR_RETURN(const FfnStep gate_up, step_of(gate_up_));
-  BLOCKGEMM_ASSIGN_OR_RETURN(const FfnStep down, step_of(down_));
+  for (const FfnStep* step : {&plan.gate_up, &plan.down}) {
+    work.Add(WorkOf(step->weight->spec().shape, rows.m * std::max<int64_t>(top_k, 1),
+                    plan.experts * CeilDiv(rows.m, tokens),
+                    UnitOf(step->tactic, session.device().info().id)));
+  }
 
   const WeightShape& first = gate_up_.spec().shape;
   const WeightShape& second = down_.spec().shape;
@@ -205,7 +219,8 @@ absl::Status MappedFfn::Enqueue(const FfnRows& rows, const StreamContext& contex
                              Advance(rows.x, done * first.k * SizeOf(options_.x_type)),
                              rows.expert_ids + done * top_k, rows.expert_weights + done * top_k,
                              Advance(rows.y, done * second.n * SizeOf(options_.y_type))};
-      BLOCKGEMM_RETURN_IF_ERROR(session.device().Ffn(gate_up, down, options_, slice, rest));
+      BLOCKGEMM_RETURN_IF_ERROR(
+          session.device().Ffn(plan.gate_up, plan.down, options_, slice, rest));
     }
     return absl::OkStatus();
   });

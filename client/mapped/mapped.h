@@ -134,14 +134,15 @@ class MappedFfn {
                                           const FfnOptions& options,
                                           Accumulation accumulation = Accumulation::kDefault);
 
+  // For exactly `m` tokens. Fewer may take other kernels, which need more.
   absl::StatusOr<int64_t> WorkspaceBytes(int64_t m) const;
   absl::Status Enqueue(const FfnRows& rows, const StreamContext& context) const;
 
  private:
   MappedFfn(MappedWeight gate_up, MappedWeight down)
       : gate_up_(std::move(gate_up)), down_(std::move(down)) {}
-  int64_t LaunchBytes(int64_t m) const;
-  absl::StatusOr<int64_t> LaunchTokens(int64_t m) const;
+  struct Plan;
+  absl::StatusOr<Plan> PlanFor(int64_t m) const;
 
   MappedWeight gate_up_;
   MappedWeight down_;

@@ -113,7 +113,7 @@ class HostDevice final : public SharingDevice {
 
   // The back end keeps its own scratch.
   int64_t GemmWorkspaceBytes(const Tactic& /*tactic*/) const override { return 0; }
-  int64_t FfnWorkspaceBytes(const WeightShape& /*gate_up*/, const WeightShape& /*down*/,
+  int64_t FfnWorkspaceBytes(const FfnStep& /*gate_up*/, const FfnStep& /*down*/,
                             const FfnOptions& /*options*/, int64_t /*m*/) const override {
     return 0;
   }

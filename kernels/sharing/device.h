@@ -58,7 +58,7 @@ class SharingDevice : public Stamper {
   virtual absl::Status Gemm(const Weight& weight, const Tactic& tactic, const GemmOptions& options,
                             const Rows& rows, const int32_t* group_rows,
                             const StreamContext& context) = 0;
-  virtual int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
+  virtual int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down,
                                     const FfnOptions& options, int64_t m) const = 0;
   virtual absl::Status Ffn(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
                            const FfnRows& rows, const StreamContext& context) = 0;

@@ -40,7 +40,7 @@ class FfnLibraryTest : public GpuTest, public ::testing::WithParamInterface<Form
 
   DeviceLayer MakeLayer() {
     const TestLayer layer =
-        RandomLayer({.format = GetParam(), .experts = 5, .k = 264, .inner = 136, .n = kN}, random_);
+        RandomLayer({.format = GetParam(), .experts = 5, .k = 264, .inner = 128, .n = kN}, random_);
     return {layer, Pack(layer.gate_up), Pack(layer.down)};
   }
 
@@ -81,11 +81,17 @@ TEST_P(FfnLibraryTest, StaysInsideADirtyWorkspaceOfItsStatedSize) {
   const std::vector<reference::Expected> expected = NextCall(layer);
   for (const Tactic& tactic : TacticsOf(*layer.gate_up)) {
     SCOPED_TRACE(tactic.name);
-    layer.workspace.Fill(0xFF);
+    const FfnStep gate_up{layer.gate_up.get(), tactic};
+    const FfnStep down{layer.down.get(), tactic};
+    const int64_t bytes = gpu::FfnWorkspaceBytes(gate_up, down, kOptions, kTokens);
+    EXPECT_LE(bytes, layer.workspace_bytes);
+    const GuardedBuffer workspace(bytes);
     layer.y.Fill(0xFF);
-    ASSERT_EQ(Enqueue(layer, tactic, tactic), absl::OkStatus());
+    ASSERT_EQ(gpu::Ffn(device_, gate_up, down, kOptions, layer.rows(),
+                       {workspace.data(), bytes, stream_.get()}),
+              absl::OkStatus());
     EXPECT_EQ(WrongElements(layer, tactic, expected), 0);
-    EXPECT_TRUE(layer.workspace.GuardsIntact());
+    EXPECT_TRUE(workspace.GuardsIntact());
     EXPECT_TRUE(layer.y.GuardsIntact());
   }
 }
@@ -114,7 +120,8 @@ TEST_P(FfnLibraryTest, RefusesABadCallAndWritesNothing) {
   EXPECT_THAT(run(gate_up, kOptions, 0), IsInvalid("gate_up", "[5, 528, k]"));
   EXPECT_THAT(run(down, {.top_k = 0}, 0), IsInvalid("top_k", "5 experts"));
   EXPECT_THAT(run({down.weight, {.id = -1, .name = "guess"}}, kOptions, 0), IsInvalid("guess"));
-  EXPECT_THAT(run(down, kOptions, -1), IsInvalid("workspace"));
+  const int64_t needed = gpu::FfnWorkspaceBytes(gate_up, down, kOptions, kTokens);
+  EXPECT_THAT(run(down, kOptions, needed - 1 - layer.workspace_bytes), IsInvalid("workspace"));
   EXPECT_THAT(layer.y.Read<int32_t>(0, kTokens * kN), ::testing::Each(-1));
 }
 

@@ -46,6 +46,10 @@ class Census {
     __syncthreads();
   }
 
+  BLOCKGEMM_DEVICE int TilesOf(int expert, const TileList& list) const {
+    return Tiles(rows_[expert], list.tokens);
+  }
+
   // The next free place among an expert's rows, for one of this block's routes.
   BLOCKGEMM_DEVICE int TakePlace(int expert) const { return atomicAdd(earlier() + expert, 1); }
 

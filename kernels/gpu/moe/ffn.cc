@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <optional>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/status.h"
 #include "kernels/gpu/moe/params.h"
 #include "kernels/gpu/moe/workspace.h"
+#include "kernels/gpu/multiply/families.h"
 #include "kernels/gpu/plan/prepare.h"
 #include "kernels/gpu/plan/product.h"
 #include "kernels/gpu/plan/tactics.h"
@@ -25,8 +27,10 @@ constexpr int kSortBlocksPerMultiprocessor = 4;
 // A server chooses tactics for the routes that have an expert, but each of the others is a tile
 // too.
 constexpr int kMostRouteTiles = 256;
-// What memory delivers between the two products of an unsorted layer.
-constexpr int kHandoverBytes = 3000 << 10;
+// What memory could deliver between the two products of an unsorted layer. Decoding the first one's
+// last weights leaves it idle for longer.
+constexpr int kIdleBytesAfterFp8 = 1000 << 10;
+constexpr int kIdleBytesAfterDecoding = 3000 << 10;
 
 int TokenRoutes(const FfnOptions& options) { return std::max(options.top_k, 1); }
 
@@ -49,6 +53,16 @@ absl::Status CheckLayer(const WeightShape& gate_up, const WeightShape& down,
   return absl::OkStatus();
 }
 
+std::optional<Fusion> FusionOf(const FfnStep& gate_up, const FfnStep& down,
+                               const FfnOptions& options) {
+  const std::vector<Variant>& variants = Variants();
+  for (const int id : {gate_up.tactic.id, down.tactic.id}) {
+    if (id < 0 || id >= std::ssize(variants)) return std::nullopt;
+  }
+  return Fusion::Of(gate_up.weight->spec(), variants[gate_up.tactic.id], down.weight->spec(),
+                    variants[down.tactic.id], options);
+}
+
 bool Gathers(const Product& product) { return product.variant->feed == Feed::kGathered; }
 
 ListedPrefetch PrefetchOf(const Product& product) {
@@ -59,7 +73,9 @@ ListedPrefetch PrefetchOf(const Product& product) {
 // The head of each block row of an expert.
 Prefetch HeadsOf(const Product& product, int routes) {
   const MultiplyParams& params = product.params;
-  const int share = kHandoverBytes / routes / params.row_blocks / 128 * 128;
+  const int idle_bytes =
+      LayoutOf(product.packing).swizzled ? kIdleBytesAfterFp8 : kIdleBytesAfterDecoding;
+  const int share = idle_bytes / routes / params.row_blocks / 128 * 128;
   if (share == 0) return {};
   return {params.blocks, params.block_row_bytes, std::min(share, params.block_row_bytes),
           params.row_blocks};
@@ -69,13 +85,16 @@ Prefetch HeadsOf(const Product& product, int routes) {
 class Layer {
  public:
   Layer(const Device& device, const FfnOptions& options, const FfnRows& rows,
-        const FfnWorkspace& workspace, const LaunchContext& context)
+        const std::optional<Fusion>& fusion, const FfnWorkspace& workspace,
+        const LaunchContext& context)
       : device_(device),
         options_(options),
         rows_(rows),
         workspace_(workspace),
         context_(context),
         routes_(static_cast<int>(rows.m * TokenRoutes(options))),
+        routes_per_prepared_row_(fusion ? fusion->routes_per_row : 1),
+        hands_over_(fusion && fusion->hands_over),
         weighs_input_(options.weights_on_input && options.top_k > 0) {}
 
   absl::Status Run(const Weight& gate_up, const Variant& first_variant, const Weight& down,
@@ -112,7 +131,7 @@ class Layer {
     }
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueSort(first, second));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, first, context_.stream));
-    BLOCKGEMM_RETURN_IF_ERROR(EnqueueGate(gate, first, second, starts_early));
+    if (!hands_over_) BLOCKGEMM_RETURN_IF_ERROR(EnqueueGate(gate, first, second, starts_early));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, second, context_.stream));
     return EnqueueCombine(second, starts_early);
   }
@@ -128,8 +147,10 @@ class Layer {
   absl::StatusOr<Product> Plan(const Weight& weight, const Variant& variant,
                                const FfnWorkspace::Step& parts, const void* x, DType x_type,
                                DType y_type, bool unsorted) const {
-    const Grouping grouping = unsorted ? Grouping{.expert_ids = ExpertIds(), .unsorted = true}
-                                       : Grouping{.tiles = At<TokenTile>(parts.tiles)};
+    const int routes_per_row = &parts == &workspace_.first ? routes_per_prepared_row_ : 1;
+    const Grouping grouping =
+        unsorted ? Grouping{.expert_ids = ExpertIds(), .unsorted = true}
+                 : Grouping{.tiles = At<TokenTile>(parts.tiles), .routes_per_row = routes_per_row};
     return PlanProduct(device_, static_cast<const PackedWeight&>(weight), variant,
                        {.activation = weight.spec().activation, .x_type = x_type, .y_type = y_type},
                        {.m = routes_, .x = x, .y = At<void>(parts.product)}, grouping,
@@ -149,6 +170,10 @@ class Layer {
       first.gather.gate = gate;
       first.params.finish.y = At<void>(workspace_.gated);
     }
+    if (!hands_over_) return;
+    const PrepareParams& next = second.params.prepare;
+    first.gather.handover = second.gather.handover = {At<int32_t>(workspace_.unfinished),
+                                                      next.operands, next.recipe, next.k_tiles};
   }
 
   TileList TilesOf(const Product& product, const FfnWorkspace::Step& parts) const {
@@ -175,7 +200,9 @@ class Layer {
                       .second_tiles = TilesOf(second, workspace_.second),
                       .routes = At<Route>(workspace_.routes),
                       .sources = by_route ? nullptr : At<int32_t>(workspace_.sources),
-                      .claimed = first.gather.claimed};
+                      .claimed = first.gather.claimed,
+                      .unfinished = first.gather.handover.unfinished,
+                      .row_tiles = first.schedule.row_tiles};
     PrepareParams& prepare = params.prepare;
     prepare.m = routes_ / params.routes_per_row;
     BLOCKGEMM_RETURN_IF_ERROR(MeasureCallScale(device_, prepare, context_.stream));
@@ -252,6 +279,8 @@ class Layer {
   const FfnWorkspace& workspace_;
   const LaunchContext& context_;
   int routes_;
+  int routes_per_prepared_row_;
+  bool hands_over_;
   bool weighs_input_;
 };
 
@@ -259,7 +288,16 @@ class Layer {
 
 int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
                           const FfnOptions& options, int64_t m) {
-  return FfnWorkspace(gate_up, down, options, m * TokenRoutes(options)).bytes;
+  const int64_t rows = m * TokenRoutes(options);
+  return std::max(FfnWorkspace(gate_up, down, options, rows, std::nullopt).bytes,
+                  FfnWorkspace(gate_up, down, options, rows, Fusion()).bytes);
+}
+
+int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
+                          int64_t m) {
+  return FfnWorkspace(gate_up.weight->spec().shape, down.weight->spec().shape, options,
+                      m * TokenRoutes(options), FusionOf(gate_up, down, options))
+      .bytes;
 }
 
 absl::Status Ffn(const Device& device, const FfnStep& gate_up, const FfnStep& down,
@@ -272,12 +310,14 @@ absl::Status Ffn(const Device& device, const FfnStep& gate_up, const FfnStep& do
   BLOCKGEMM_ASSIGN_OR_RETURN(const Variant* second,
                              VariantOf(device, down.tactic, ProblemFor(*down.weight, rows.m)));
   if (rows.m == 0) return absl::OkStatus();
-  const FfnWorkspace workspace(first_shape, second_shape, options, rows.m * TokenRoutes(options));
+  const std::optional<Fusion> fusion = FusionOf(gate_up, down, options);
+  const FfnWorkspace workspace(first_shape, second_shape, options, rows.m * TokenRoutes(options),
+                               fusion);
   if (context.workspace_bytes < workspace.bytes || !IsAligned(context.workspace, 256)) {
     return Invalid("workspace: has %d bytes; %d tokens need %d, aligned to 256",
                    context.workspace_bytes, rows.m, workspace.bytes);
   }
-  return Layer(device, options, rows, workspace, context)
+  return Layer(device, options, rows, fusion, workspace, context)
       .Run(*gate_up.weight, *first, *down.weight, *second);
 }
 

@@ -3,8 +3,8 @@
 //   [weigh] --> sort --> multiply --> gate --> multiply --> combine
 //
 // A route is one token's visit to one expert, numbered token * top_k + j. Sorted by expert, the
-// routes are the rows of both products. A few routes stay unsorted, and the multiplies then do the
-// work of sort and gate.
+// routes are the rows of both products. A Handover leaves out gate. A few routes stay unsorted, and
+// the multiplies then do the work of sort and gate.
 #pragma once
 
 #include <cstdint>
@@ -68,8 +68,10 @@ struct SortParams {
   TileList first_tiles;
   TileList second_tiles;
   Route* routes;
-  int32_t* sources;  // Gets each sorted row's row of X, which is then prepared only once.
-  int32_t* claimed;  // Both products' Gather::claimed, to be cleared.
+  int32_t* sources;     // Gets each sorted row's row of X, which is then prepared only once.
+  int32_t* claimed;     // Both products' Gather::claimed, to be cleared.
+  int32_t* unfinished;  // As in Handover, to be set; or null.
+  int row_tiles;        // Of the first product, for each of its tiles of tokens.
 };
 const void* SortKernel(OperandForm form, InputCase input_case);
 

@@ -34,6 +34,9 @@ BLOCKGEMM_DEVICE void PrefetchAndListTiles(const SortParams& params, const Censu
   fill(params.first_tiles, warps - 1 - warp);
   fill(params.second_tiles, (warps + warps / 2 - 1 - warp) % warps);
   if (warp == 0 && Lane() < 2) params.claimed[Lane()] = 0;
+  const int experts = params.unfinished == nullptr ? 0 : params.prepare.groups.count;
+  for (int expert = warp * kLanes + Lane(); expert < experts; expert += warps * kLanes)
+    params.unfinished[expert] = census.TilesOf(expert, params.first_tiles) * params.row_tiles;
 }
 
 BLOCKGEMM_DEVICE void PlaceRoutes(const SortParams& params, const Census& census, int first) {

@@ -59,6 +59,7 @@ struct OperandCases {
   bool listed = false;     // An expert layer lists the tiles of tokens.
   bool unsorted = false;   // An expert layer makes a tile of each route.
   bool spare_room = true;  // The workspace has all that would make the call faster.
+  int routes_per_row = 1;  // Of X, which a multiply that gathers needs only once.
 };
 
 // Where prepare's results lie, in bytes. The largest magnitude of a call, if one is needed, is at
@@ -96,6 +97,7 @@ struct Gather {
   const int32_t* sources = nullptr;  // The prepared row of each sorted one; null if they agree.
   int32_t* claimed = nullptr;        // Counts the tiles that blocks have taken. It starts at 0.
   std::optional<Gate> gate;          // Applied in the epilogue; Y is then the gated rows, in bf16.
+  Handover handover = {};            // For both products. It takes the place of the first one's Y.
 };
 
 // What an unsorted layer tells a multiply.
@@ -147,6 +149,12 @@ class Family {
   }
   // Whether the epilogue can apply Gather::gate.
   virtual bool Gates(const Gate& /*gate*/) const { return false; }
+
+  // Whether a variant that applies this gating can also hand over to one of the same family.
+  virtual bool HandsOver(const Variant& /*first*/, const Gate& /*gate*/, const Variant& /*second*/,
+                         const WeightSpec& /*down*/) const {
+    return false;
+  }
 
   // Enough for `m` rows, if the family needs more than X's padded operands.
   virtual int64_t MaxWorkspaceBytes(const WeightShape& /*shape*/, int64_t /*m*/) const { return 0; }

@@ -121,7 +121,8 @@ absl::StatusOr<Product> PlanProduct(const Device& device, const PackedWeight& we
                      .stored_columns = StoredColumns(finish),
                      .even = grouping.rows == nullptr && grouping.tiles == nullptr,
                      .listed = grouping.tiles != nullptr,
-                     .unsorted = grouping.unsorted};
+                     .unsorted = grouping.unsorted,
+                     .routes_per_row = grouping.routes_per_row};
   const Packing packing = PackingOn(device, weight.spec());
   const Variant* const variant =
       VariantToRun(device, asked, packing, problem, cases, context.workspace_bytes);

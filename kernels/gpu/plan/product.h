@@ -17,7 +17,8 @@ struct Grouping {
   const int32_t* rows = nullptr;
   const TokenTile* tiles = nullptr;
   const int32_t* expert_ids = nullptr;
-  bool unsorted = false;  // Each row is a tile. Without ids, there is one matrix.
+  bool unsorted = false;   // Each row is a tile. Without ids, there is one matrix.
+  int routes_per_row = 1;  // As in OperandCases.
 };
 
 // For a valid variant and at least one row. Fails if the workspace is too small.

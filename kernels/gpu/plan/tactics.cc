@@ -31,6 +31,13 @@ bool FeedSuits(const Variant& variant, bool in_layer) {
   return variant.feed != (in_layer ? Feed::kFused : Feed::kGathered);
 }
 
+// What a layer spends on float32 rows that a multiply with the gating in its epilogue never writes.
+double TimeAround(const Variant& variant, const Problem& problem) {
+  constexpr double kNanosecondsPerOutput = 0.002;
+  if (!problem.in_layer || variant.feed == Feed::kGathered) return 0;
+  return kNanosecondsPerOutput * static_cast<double>(problem.m * problem.shape.n);
+}
+
 // With every pointer aligned, and rows in any grouping.
 OperandCases CasesOf(const Problem& problem) {
   return {.input = InputCaseOf(problem.recipe, problem.shape.k, problem.x_is_bf16),
@@ -80,7 +87,8 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
     } else if (!FeedSuits(variant, problem.in_layer)) {
       continue;
     } else if (family.Takes(variant, packing, cases)) {
-      ranking.emplace_back(true, family.EstimateNanoseconds(device, variant, problem), id);
+      const double time = family.EstimateNanoseconds(device, variant, problem);
+      ranking.emplace_back(true, time + TimeAround(variant, problem), id);
     } else {
       passed_over.push_back(&variant);
     }

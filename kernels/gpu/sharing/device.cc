@@ -72,8 +72,8 @@ class SharingGpu final : public SharingDevice {
                      group_rows, LaunchIn(context));
   }
 
-  int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
-                            const FfnOptions& options, int64_t m) const override {
+  int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
+                            int64_t m) const override {
     return gpu::FfnWorkspaceBytes(gate_up, down, options, m);
   }
 

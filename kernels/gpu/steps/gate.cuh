@@ -16,6 +16,14 @@ BLOCKGEMM_DEVICE uint2 GateFour(const Gate& gate, bool halves, const float4& low
           PackBf16x2(gate.OfSigmoidForm(gates.z, ups.z), gate.OfSigmoidForm(gates.w, ups.w))};
 }
 
+// The same for plain SiLU. It may differ in the sign of a zero, or in how a value fails to be
+// finite, and neither reaches the second product's result.
+BLOCKGEMM_DEVICE uint2 SiluOfFour(const float4& gates, const float4& ups) {
+  const auto gated = [](float gate, float up) { return gate * Sigmoid(gate) * up; };
+  return {PackBf16x2(gated(gates.x, ups.x), gated(gates.y, ups.y)),
+          PackBf16x2(gated(gates.z, ups.z), gated(gates.w, ups.w))};
+}
+
 // For the sigmoid form. A thread has the loads of kBatch runs of four results in flight.
 template <int kBatch>
 BLOCKGEMM_DEVICE void GateVectors(const Gate& gate, int rank, int threads, int runs,

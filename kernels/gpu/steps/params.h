@@ -66,6 +66,16 @@ struct Operands {
   bool meets_swizzled;  // The weights are swizzled, so a row keeps the order of its chunks.
 };
 
+// Joins the two products of an expert layer without a launch between them. The first one's epilogue
+// prepares X for the second, which starts on each expert as soon as that expert's rows are whole.
+struct Handover {
+  int32_t* unfinished;  // [experts]: output tiles of the first product. Null without a handover.
+  // Of the second product's X.
+  Operands operands;
+  Recipe recipe;
+  int k_tiles;
+};
+
 // What prepare is compiled for. Aligned bf16 rows have code of their own for each format's usual
 // recipe, with half the instructions; one general version serves every other input. A Format
 // converts by value.

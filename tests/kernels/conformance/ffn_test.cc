@@ -73,6 +73,14 @@ TEST(Small, ALayerWithItsGatingInTheEpilogue) {
   }
 }
 
+TEST(Small, ALayerWithAHandover) {
+  Random random(59);
+  const TestLayer layer = RandomLayer(
+      {.format = Format::kFp8Block, .experts = 2, .k = 136, .inner = 256, .n = 24}, random);
+  for (const int m : {9, 150})
+    LayerSubject(layer).CheckBits(RandomFfnCall(layer, m, {.top_k = 2}, random), 1000);
+}
+
 TEST(Small, ALayerWithoutAGateAndWithItsWeightsOnTheInput) {
   Random random(55);
   const TestLayer layer = RandomLayer(
@@ -192,6 +200,44 @@ TEST(Ffn, ExpertsOfManyTiles) {
   const LayerSubject subject(layer);
   for (const int m : {600, 1000, 1500})
     subject.CheckBits(RandomFfnCall(layer, m, {.top_k = 2}, random), 1000);
+}
+
+// The first product quantizes for the second, which starts while it still runs. Experts have from
+// one row to several tiles, K is shorter and longer than the ring, and blocks take many tiles.
+TEST(Ffn, AHandoverHasTheBitsOfSeparateProducts) {
+  Random random(60);
+  constexpr int kExperts = 30;
+  std::vector<int32_t> ids(1, -1);
+  for (int expert = 0; expert < kExperts; ++expert)
+    ids.insert(ids.end(), expert * expert * 2 / 5 + 1, expert);
+  int turn = 0;
+  for (const auto& [k, inner] : {std::pair(40, 1152), {776, 384}}) {
+    for (const Recipe& recipe : LegalRecipes(Format::kFp8Block)) {
+      if (!recipe.quantizes) continue;
+      const TestLayer layer = RandomLayer({.format = Format::kFp8Block,
+                                           .experts = kExperts,
+                                           .k = k,
+                                           .inner = inner,
+                                           .n = 520,
+                                           .recipe = recipe,
+                                           .values = Values::kNormal},
+                                          random);
+      for (const Gating function : {Gating::kSilu, Gating::kClampedSilu}) {
+        const FfnOptions options{.gating = {.function = function},
+                                 .top_k = 2,
+                                 .weights_on_input = ++turn % 4 == 0,
+                                 .round_expert_outputs = turn % 3 != 0};
+        FfnCall call = RandomFfnCall(layer, std::ssize(ids) / 2, options, random);
+        for (size_t i = 0; i < call.expert_ids.size(); ++i)
+          call.expert_ids[i] = ids[i * 1009 % ids.size()];
+        SetX(call, 3, 5, NAN);
+        SetX(call, 4, 0, INFINITY);
+        SetX(call, 5, 9, 1e30F);  // Finite, until it is gated.
+        for (int column = 0; column < k; ++column) SetX(call, 6, column, 0);
+        LayerSubject(layer).CheckBits(call, 1000);
+      }
+    }
+  }
 }
 
 TEST(Ffn, AFewRoutesWithEveryGating) {

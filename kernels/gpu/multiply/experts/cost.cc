@@ -16,7 +16,6 @@ constexpr double kBetweenTiles = 500;
 // Of one 64-row block and tile of K.
 constexpr double kBf16PerToken = 2.85;
 constexpr double kFp8PerToken = 1.8;
-constexpr double kPairedPerToken = 1.65;
 constexpr double kDecode = 120;
 constexpr double kExposedDecode = 40;  // What the tensor cores' work does not hide.
 constexpr double kLatency = 250;
@@ -24,6 +23,8 @@ constexpr double kLatency = 250;
 // With other families a layer prepares X for every route, and gates in a pass of its own. Their
 // estimates leave that out, so this family is credited with it.
 constexpr double kNetOfSavedSteps = 0.85;
+// A handover takes this family in both products, so each is credited with what it saves.
+constexpr double kSavedByHandover = 4000;
 
 }  // namespace
 
@@ -32,20 +33,20 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const int k_tiles = KTiles(problem.shape);
   const auto experts = static_cast<double>(problem.groups);
   const double rows = static_cast<double>(problem.m) / experts;
-  const double token_tiles = std::ceil(rows / tile.cluster() / tile.tokens) * tile.cluster();
-  const int step = tile.step * tile.cluster();
-  const double width = std::ceil(rows / step) * step / token_tiles;
+  const double token_tiles = std::ceil(rows / tile.tokens);
+  const double width = std::ceil(rows / tile.step) * tile.step / token_tiles;
   const double row_blocks = std::ceil(static_cast<double>(problem.shape.n) / kBlockRows);
   const double tiles = experts * token_tiles * std::ceil(row_blocks / tile.blocks);
 
-  const double fp8_per_token = tile.paired ? kPairedPerToken : kFp8PerToken;
-  const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : fp8_per_token);
+  const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : kFp8PerToken);
   const double block = tile.swapped ? tensor : Overlap({tensor + kExposedDecode, kDecode});
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,
                                       k_tiles * kLatency + kBetweenTiles);
   const double bytes = experts * row_blocks * k_tiles * LayoutOf(problem.shape).bytes();
-  return kStart + kNetOfSavedSteps * Overlap({bytes / kMemoryRate, busiest});
+  const bool may_hand_over = problem.groups > 1 && problem.shape.format == Format::kFp8Block;
+  return kStart - (may_hand_over ? kSavedByHandover : 0) +
+         kNetOfSavedSteps * Overlap({bytes / kMemoryRate, busiest});
 }
 
 }  // namespace blockgemm::gpu

@@ -2,6 +2,7 @@
 #include "kernels/gpu/multiply/family.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "kernels/gpu/multiply/experts/cost.h"
@@ -34,6 +35,11 @@ int MostStages(const Device& device, const Variant& variant, Packing packing, in
   return std::min(kMaxStages, (share - ring.first_stage - other_bytes) / ring.stage_bytes);
 }
 
+bool IsSiluInHalves(const Gate& gate) {
+  return gate.stride == 1 && gate.linear == 1 && gate.cubic == 0 && gate.up_addend == 0 &&
+         std::min({gate.gate_limit, gate.up_limit, gate.cap}) == INFINITY;
+}
+
 template <Packing kPacking, Unit kUnit>
 const void* KernelIfCompiled(int tile, InputCase input_case) {
   constexpr auto kServes = [](const ExpertTile& each) { return IsCompiled(each, kPacking, kUnit); };
@@ -51,16 +57,14 @@ class Experts final : public Family {
       const bool bf16 = unit == Unit::kBf16;
       for (int index = 0; index < std::ssize(kExpertTiles); ++index) {
         const ExpertTile& tile = kExpertTiles[index];
-        variants.push_back(
-            {.name = absl::StrFormat("experts_%s_m%d_n%d%s", bf16 ? "bf16" : "fp8", tile.tokens,
-                                     tile.rows(), tile.paired ? "_paired" : ""),
-             .family_name = "experts",
-             .unit = unit,
-             .form = bf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles,
-             .feed = Feed::kGathered,
-             .tile = index,
-             .rows = tile.rows(),
-             .paired = tile.paired});
+        variants.push_back({.name = absl::StrFormat("experts_%s_m%d_n%d", bf16 ? "bf16" : "fp8",
+                                                    tile.tokens, tile.rows()),
+                            .family_name = "experts",
+                            .unit = unit,
+                            .form = bf16 ? OperandForm::kBf16Tiles : OperandForm::kE4M3Tiles,
+                            .feed = Feed::kGathered,
+                            .tile = index,
+                            .rows = tile.rows()});
       }
     }
     return variants;
@@ -86,15 +90,24 @@ class Experts final : public Family {
            (gate.stride == 2 || gate.up_offset % kBlockRows == 0);
   }
 
+  // A tile's results must be one block of the second product's Q.
+  bool HandsOver(const Variant& first, const Gate& gate, const Variant& second,
+                 const WeightSpec& down) const override {
+    return kExpertTiles[first.tile].swapped && kExpertTiles[second.tile].swapped &&
+           gate.stride == 1 && down.shape.k % kTileK == 0 &&
+           down.shape.format == Format::kFp8Block &&
+           down.activation.recipe.format == Format::kFp8Block;
+  }
+
   Schedule ScheduleOf(const Device& device, const Variant& variant, const Problem& problem,
                       const OperandCases& cases) const override {
     const ExpertTile& tile = kExpertTiles[variant.tile];
-    Schedule schedule(variant, problem, cases.even, tile.tokens * tile.cluster());
-    schedule.cluster = tile.cluster();
-    schedule.token_step = tile.step * tile.cluster();
-    const int clusters = device.multiprocessors * tile.resident / tile.cluster();
-    schedule.blocks = std::min<int64_t>(schedule.blocks, clusters) * tile.cluster();
+    Schedule schedule(variant, problem, cases.even, tile.tokens);
+    schedule.token_step = tile.step;
+    schedule.blocks = std::min(schedule.blocks, int64_t{device.multiprocessors} * tile.resident);
     schedule.threads = tile.threads();
+    const int64_t rows = problem.m / cases.routes_per_row;
+    schedule.workspace = Workspace::For(rows, rows, schedule.k_tiles, variant.form);
     return schedule;
   }
 
@@ -127,8 +140,10 @@ class Experts final : public Family {
     const int stages = MostStages(device, variant, product.packing, staged_bytes);
     const WgmmaShared ring = RingOf(variant, product.packing);
     const int ring_end = ring.first_stage + stages * ring.stage_bytes;
+    // Routing is uneven, so an expert may well have a standard deviation more than its share.
+    const int even_rows = product.params.prepare.groups.even_rows.value();
     const int expert_tiles =
-        CeilDiv(product.params.prepare.groups.even_rows.value(), schedule.tile_tokens);
+        CeilDiv(even_rows + static_cast<int>(std::sqrt(even_rows)), schedule.tile_tokens);
     const int band_tiles = std::min(expert_tiles, kWidestBand);
 
     ExpertParams params{product.params};
@@ -136,6 +151,8 @@ class Experts final : public Family {
     params.claimed = gather.claimed;
     params.gates = gather.gate.has_value();
     params.gate = gather.gate.value_or(Gate());
+    params.is_silu = IsSiluInHalves(params.gate);
+    params.handover = gather.handover;
     params.up_blocks = params.gate.up_offset / kBlockRows;
     params.listed_tiles = static_cast<int>(schedule.token_tiles);
     params.band_tiles = Divisor(band_tiles);

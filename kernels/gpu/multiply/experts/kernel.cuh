@@ -3,9 +3,8 @@
 //
 // - It gathers a tile's tokens from rows that were prepared once, however many experts they visit.
 // - A tile runs at the narrowest width that covers its tokens, so a ragged end costs little.
-// - Tiles therefore differ in cost, and persistent blocks claim them from a counter. Pairs serve
-//   experts of many tiles, most of them full, and so simply take turns.
-// - The first product's epilogue applies the gating, and writes bf16.
+// - Tiles therefore differ in cost, and persistent blocks claim them from a counter.
+// - The first product's epilogue applies the gating. It writes bf16, or the second one's operands.
 #pragma once
 
 #include <type_traits>
@@ -22,8 +21,7 @@ BLOCKGEMM_DEVICE void InitExpertBarriers(uint8_t* shared, int warp) {
   if (warp >= kMaxStages || !ElectLane()) return;
   const uint32_t full = SharedAddress(shared) + warp * 8;
   InitBarrier(full, ExpertProducer<Config>::kArrivals);
-  InitBarrier(full + kMaxStages * 8,
-              Config::kConsumers * (kWarpgroup + (Config::kWhole.paired ? 4 : 0)));
+  InitBarrier(full + kMaxStages * 8, Config::kConsumers * kWarpgroup);
   InitBarrier(full + ExpertShared::kSlotBarriers, Config::kConsumers * kWarpgroup);
   PublishBarriers();
 }
@@ -44,8 +42,6 @@ BLOCKGEMM_DEVICE void ConsumeTiles(const ExpertParams& params, uint8_t* shared,
     slots.Release();
   }
   consumer.Drain();
-  // A block's barriers must outlive its partner's arrivals.
-  if constexpr (Config::kWhole.paired) SyncCluster();
 }
 
 template <Packing kPacking, Unit kUnit, int kTileIndex>
@@ -62,7 +58,6 @@ __global__ void __launch_bounds__(kExpertTiles[kTileIndex].threads(),
   const int warp = Warp();
   InitExpertBarriers<Config>(experts_shared, warp);
   __syncthreads();
-  if constexpr (Config::kWhole.paired) SyncCluster();
   AwaitTiles(params);
   if (warp >= Config::kConsumers * 4) {
     ShrinkRegisters<kProducerRegisters>();

@@ -12,7 +12,7 @@ template <typename Config>
 class ExpertProducer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
-  static constexpr bool kPaired = Config::kWhole.paired;
+  static constexpr bool kMayHandOver = Config::kWhole.swapped;
   static constexpr int kLinesPerTile = SizeOf(Config::kUnit);
   static constexpr int kBlockPitch = Config::kShared.block_bytes;
   static constexpr int kBarrier = kConsumerBarrier;  // The consumers have no use for it here.
@@ -27,10 +27,11 @@ class ExpertProducer {
       : params_(params), shared_(shared), ring_(shared, params.stages), warp_(warp) {}
 
   BLOCKGEMM_DEVICE void Run() {
-    int work = blockIdx.x / Config::kWhole.cluster();
+    int work = blockIdx.x;
+    Slots<Config> slots(shared_);
     bool first = true;
 #pragma unroll 1
-    for (Slots<Config> slots(shared_);; slots.Advance()) {
+    for (;; slots.Advance(), first = false) {
       slots.WaitUntilEmpty();
       Slot<Config>& slot = slots.current();
       if (Thread() == 0) Describe(work, slot);
@@ -38,28 +39,28 @@ class ExpertProducer {
       const int tokens = slot.tile.tokens;
       if (tokens <= 0) break;
       const uint8_t* weights = OwnBlockRow(slot);
-      if (first && !params_.waits_for_tiles) {
-        if (weights != nullptr && ElectLane()) {
-          PrefetchToL2(weights, min(params_.block_row_bytes, kEarlyBytes));
-        }
-        WaitForPreviousKernel();
-      }
-      first = false;
+      if (!params_.waits_for_tiles) AwaitOperands(slot, weights, first);
       RequestColumns(slot);
       ListTokens(slot);
       SyncThreads(kBarrier, kWarpgroup);
+      // Once the ring has gone round, the consumers are past the tile before.
+      const int reports_at = first ? -1 : min(params_.stages, k_tiles() - 1);
 #pragma unroll 1
       for (int k_tile = 0; k_tile < k_tiles(); ++k_tile) {
         // As late as hides its latency: a tile claimed early could have gone to an idle block.
-        if (k_tile == k_tiles() - 1 && Thread() == 0) work = Claim(work);
+        if (k_tile == k_tiles() - 1 && Thread() == 0) work = Claim();
         ring_.WaitUntilEmpty();
         RequestWeights(weights, k_tile);
         RequestTokens(tokens, k_tile);
         ArriveAfterOwnCopies(ring_.full());
         ring_ = ring_.Next();
+        if (k_tile == reports_at) Report(slots.Previous());
       }
     }
-    Finish();
+    ShowTheEnd();
+    if (!first) Report(slots.Previous());
+    WaitForPreviousKernel();  // The next one takes the end of this one for the end of both.
+    WaitForOwnCopies();
   }
 
  private:
@@ -72,22 +73,12 @@ class ExpertProducer {
     return reinterpret_cast<uint32_t*>(shared_ + ExpertShared::kLines) + index;
   }
 
-  BLOCKGEMM_DEVICE int Claim(int last) const {
-    return kPaired ? last + gridDim.x / 2 : gridDim.x + atomicAdd(params_.claimed, 1);
-  }
-
-  // A lone token goes to both blocks of a pair, which store the same values.
-  BLOCKGEMM_DEVICE static TokenTile OwnShare(const TokenTile& tile) {
-    if (!kPaired || tile.tokens <= 1) return tile;
-    const int half = tile.tokens / 2;
-    if (RankInCluster() == 0) return {tile.matrix, tile.first_row, half};
-    return {tile.matrix, tile.first_row + half, tile.tokens - half};
-  }
+  BLOCKGEMM_DEVICE int Claim() const { return gridDim.x + atomicAdd(params_.claimed, 1); }
 
   // The list ends in empty tiles. Those within the last band are passed over.
   BLOCKGEMM_DEVICE void Describe(int& work, Slot<Config>& slot) const {
 #pragma unroll 1
-    for (;; work = Claim(work)) {
+    for (;; work = Claim()) {
       const int band = work / params_.band_work;
       const int within = work - band * params_.band_work.value();
       const int row_tile = within / params_.band_tiles;
@@ -97,10 +88,34 @@ class ExpertProducer {
         return index < params_.listed_tiles ? params_.prepare.groups.tiles[index] : TokenTile{};
       };
       const TokenTile tile = listed(place);
-      slot.tile = OwnShare(tile);
+      slot.tile = tile;
       slot.first_block = row_tile * Config::kWhole.blocks;
       if (tile.tokens > 0 || listed(0).tokens <= 0) return;
     }
+  }
+
+  // For the second product. A block's first tile asks L2 for weights meanwhile. Waiting for a
+  // handover cannot deadlock, since this kernel starts only once all blocks of the first have.
+  BLOCKGEMM_DEVICE void AwaitOperands(const Slot<Config>& slot, const uint8_t* weights,
+                                      bool first) const {
+    if (first && weights != nullptr && ElectLane())
+      PrefetchToL2(weights, min(params_.block_row_bytes, kEarlyBytes));
+    if (kMayHandOver && params_.handover.unfinished != nullptr) {
+      WaitForZero(params_.handover.unfinished + slot.tile.matrix);
+    } else if (first) {
+      WaitForPreviousKernel();
+    }
+  }
+
+  // Tells the second product of a tile that has been handed over. That takes a fence, for which the
+  // consumers have no time.
+  BLOCKGEMM_DEVICE void Report(const Slots<Config>& slots) const {
+    if (!kMayHandOver || !params_.gates || params_.handover.unfinished == nullptr) return;
+    if (Thread() == 0) {
+      slots.WaitUntilFinished();
+      CountDown(params_.handover.unfinished + slots.current().tile.matrix);
+    }
+    __syncwarp();
   }
 
   // Null if the tile has no block for this warp.
@@ -146,11 +161,7 @@ class ExpertProducer {
     const uint8_t* block = block_row + k_tile * block_bytes;
     const uint32_t to = SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kBlockPitch;
     const uint64_t policy = params_.weights_read_once ? kEvictFirst : kEvictNormal;
-    if constexpr (!kPaired) {
-      BulkCopy(to, block, copied, ring_.full(), policy);
-    } else if (warp_ % 2 == RankInCluster()) {
-      BulkCopyToPair(to, block, copied, ring_.full(), policy);
-    }
+    BulkCopy(to, block, copied, ring_.full(), policy);
     if constexpr (Config::kFloatScale) {
       StartCopy(reinterpret_cast<float*>(ring_.stage() + Config::kShared.weight_scales) + warp_,
                 reinterpret_cast<const float*>(block + copied));
@@ -189,12 +200,10 @@ class ExpertProducer {
   }
 
   // A stage without bytes shows the consumers the slot without tokens.
-  BLOCKGEMM_DEVICE void Finish() const {
+  BLOCKGEMM_DEVICE void ShowTheEnd() const {
     ring_.WaitUntilEmpty();
     Arrive(ring_.full());
     if (ElectLane()) Arrive(ring_.full());
-    WaitForPreviousKernel();  // The next one takes the end of this one for the end of both.
-    WaitForOwnCopies();
   }
 
   const ExpertParams& params_;

@@ -18,7 +18,7 @@ struct ExpertConfig {
   static constexpr Unit kUnit = kUnitValue;
   static constexpr ExpertTile kWhole = kExpertTiles[kTileIndex];
   static constexpr ExpertShared kLayout{kWhole, kPacking, kUnit};
-  static constexpr WgmmaTile kTile = kWhole.AtWidth(kWidth);
+  static constexpr WgmmaTile kTile = kWhole.AtWidth(kWidth).For(kPacking, kUnit);
   static constexpr WgmmaShared kShared = kLayout.ring;
   static constexpr bool kFloatScale = LayoutOf(kPacking).float_scale;
   static constexpr int kConsumers = kWhole.consumers();
@@ -57,12 +57,20 @@ class Slots {
     return reinterpret_cast<Slot<Config>*>(shared_ + Config::kLayout.slots)[index_];
   }
   BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
+  BLOCKGEMM_DEVICE void WaitUntilFinished() const { WaitForPhase(empty(), lap_); }
   BLOCKGEMM_DEVICE void Release() const { Arrive(empty()); }
 
   BLOCKGEMM_DEVICE void Advance() {
     if (++index_ < ExpertShared::kSlots) return;
     index_ = 0;
     lap_ ^= 1;
+  }
+
+  BLOCKGEMM_DEVICE Slots Previous() const {
+    Slots previous = *this;
+    previous.index_ = (index_ == 0 ? ExpertShared::kSlots : index_) - 1;
+    previous.lap_ ^= int{index_ == 0};
+    return previous;
   }
 
  private:

@@ -5,7 +5,7 @@
 // the tokens and both chunks; with fewer it takes all of them and one chunk, in half the time.
 #pragma once
 
-#include "kernels/gpu/multiply/experts/slots.cuh"
+#include "kernels/gpu/multiply/experts/handover.cuh"
 #include "kernels/gpu/steps/finish.cuh"
 #include "kernels/gpu/steps/gate.cuh"
 
@@ -20,7 +20,10 @@ class SwappedConsumer {
 
  public:
   BLOCKGEMM_DEVICE SwappedConsumer(const ExpertParams& params, uint8_t* shared, uint32_t warpgroup)
-      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+      : params_(params),
+        shared_(shared),
+        warpgroup_(warpgroup),
+        handover_(params.handover, shared) {}
 
   BLOCKGEMM_DEVICE void Run(const Slot<Config>& slot, int tokens, Ring<Config>& ring) {
     const bool wide = tokens > kBlockRows;
@@ -38,7 +41,7 @@ class SwappedConsumer {
       if (wide) finish(1, sums[1]);
     };
     if (params_.gates) {
-      for_each_chunk([&](int chunk, const auto& own) { StoreGated(slot, chunk, own); });
+      FinishGated(slot, wide, sums);
     } else if (params_.staged != 0) {
       WaitUntilStoresAreRead();
       __syncwarp();
@@ -56,13 +59,6 @@ class SwappedConsumer {
 
   // This lane's two tokens, for `half` 0 and 1.
   BLOCKGEMM_DEVICE int Token(int half) const { return first_token_ + Lane() / 4 + half * 8; }
-
-  // In a pair, the other block's producer writes here too.
-  BLOCKGEMM_DEVICE static void Release(const Ring<Config>& ring) {
-    Arrive(ring.empty());
-    if constexpr (Config::kWhole.paired)
-      ArriveInClusterIf(Lane() == 0, InBlock(ring.empty(), RankInCluster() ^ 1));
-  }
 
   // One warpgroup adds its fresh sums to float32 while the tensor cores work for the other.
   template <int kChunks>
@@ -101,7 +97,7 @@ class SwappedConsumer {
         }
         WaitForWgmmas<0>();
         Pin(fresh);
-        if (chunk == kChunks - 1) Release(ring);
+        if (chunk == kChunks - 1) Arrive(ring.empty());
 #pragma unroll
         for (int i = 0; i < kChunkSums; ++i) {
           sums[chunk][i] = fmaf(fresh[i], scales[i / 32 * 2 + i / 2 % 2], sums[chunk][i]);
@@ -186,10 +182,44 @@ class SwappedConsumer {
                    min(chunks * kChunkRows, n - column) * 2);
   }
 
+  // The gating takes as long as several tiles of K, so the usual one has code of its own.
+  BLOCKGEMM_DEVICE void FinishGated(const Slot<Config>& slot, bool wide, const Sums& sums) {
+    GatedChunk gated[2] = {};
+    const auto gate_with = [&](auto gate_four) {
+      GateChunk(slot, first_chunk_, sums[0], gate_four, gated[0]);
+      if (wide) GateChunk(slot, 1, sums[1], gate_four, gated[1]);
+    };
+    if (params_.is_silu) {
+      gate_with([](const float4& gates, const float4& ups) { return SiluOfFour(gates, ups); });
+    } else {
+      gate_with([&](const float4& low, const float4& high) {
+        return GateFour(params_.gate, params_.up_blocks != 0, low, high);
+      });
+    }
+    if (params_.handover.unfinished != nullptr) return handover_.Write(slot, Token(0), wide, gated);
+    StoreGated(slot, first_chunk_, gated[0]);
+    if (wide) StoreGated(slot, 1, gated[1]);
+  }
+
   // In halves, a chunk's first block has the gates and its second their ups. Interleaved, a lane's
   // four rows are two gates, each with its up.
+  template <typename GateOfFour>
+  BLOCKGEMM_DEVICE void GateChunk(const Slot<Config>& slot, int chunk, const ChunkSums& sums,
+                                  GateOfFour gate_four, GatedChunk& gated) const {
+#pragma unroll
+    for (int strip = 0; strip < kStrips / 2; ++strip) {
+      float4 lows[2];
+      float4 highs[2];
+      FinishStrip(slot, chunk, sums, strip, lows);
+      FinishStrip(slot, chunk, sums, strip + kStrips / 2, highs);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        gated.fours[half][strip] = gate_four(lows[half], highs[half]);
+    }
+  }
+
   BLOCKGEMM_DEVICE void StoreGated(const Slot<Config>& slot, int chunk,
-                                   const ChunkSums& sums) const {
+                                   const GatedChunk& gated) const {
     const TokenTile tile = slot.tile;
     const bool halves = params_.up_blocks != 0;
     const int inner = params_.finish.n / 2;
@@ -200,18 +230,13 @@ class SwappedConsumer {
                             (int64_t{tile.first_row + Token(0)} * inner + column);
 #pragma unroll
     for (int strip = 0; strip < kStrips / 2; ++strip) {
-      float4 lows[2];
-      float4 highs[2];
-      FinishStrip(slot, chunk, sums, strip, lows);
-      FinishStrip(slot, chunk, sums, strip + kStrips / 2, highs);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint2 gated = GateFour(params_.gate, halves, lows[half], highs[half]);
         const int offset = strip * strip_columns;
         const int left = Token(half) < tile.tokens ? inner - column : 0;
         uint16_t* const place = first + (half * 8 * inner + offset);
-        StoreIf(offset < left, place, gated.x);
-        StoreIf(offset + second_pair < left, place + second_pair, gated.y);
+        StoreIf(offset < left, place, gated.fours[half][strip].x);
+        StoreIf(offset + second_pair < left, place + second_pair, gated.fours[half][strip].y);
       }
     }
   }
@@ -219,6 +244,7 @@ class SwappedConsumer {
   const ExpertParams& params_;
   uint8_t* shared_;
   uint32_t warpgroup_;
+  HandoverWriter<Config> handover_;
   int first_token_;  // Of this warp.
   int first_chunk_;
 };

@@ -14,9 +14,7 @@ struct ExpertTile {
   int step;              // A tile costs as much as its tokens, rounded up to a multiple of this.
   bool swapped = false;  // Tokens are the 64-row operand. Only FP8 weights can be the other.
   int resident = 1;      // Thread blocks to a multiprocessor.
-  bool paired = false;   // Two blocks share up to twice the tokens, and load the weights once.
 
-  BLOCKGEMM_HOST_DEVICE constexpr int cluster() const { return paired ? 2 : 1; }
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return blocks * kBlockRows; }
   BLOCKGEMM_HOST_DEVICE constexpr int consumers() const { return swapped ? 2 : blocks; }
   BLOCKGEMM_HOST_DEVICE constexpr int threads() const { return (consumers() + 1) * kWarpgroup; }
@@ -30,12 +28,11 @@ struct ExpertTile {
   }
 };
 
-inline constexpr std::array<ExpertTile, 5> kExpertTiles = {{
+inline constexpr std::array<ExpertTile, 4> kExpertTiles = {{
     {.blocks = 4, .tokens = 128, .step = 64, .swapped = true},
     {.blocks = 2, .tokens = 32, .step = 16, .resident = 2},
     {.blocks = 4, .tokens = 64, .step = 16},
     {.blocks = 2, .tokens = 192, .step = 32},
-    {.blocks = 4, .tokens = 128, .step = 64, .swapped = true, .paired = true},
 }};
 
 constexpr bool IsCompiled(const ExpertTile& tile, Packing packing, Unit unit) {
@@ -60,7 +57,7 @@ struct ExpertShared {
         slots(kLines + CeilDiv(tile.tokens, 64) * 64 * 4),
         exchange(slots + kSlots * slot_bytes),
         ring(tile.AtWidth(tile.tokens), packing, unit) {
-    const int exchange_bytes = tile.swapped ? 0 : 2 * tile.consumers() * kWarpgroup * 16;
+    const int exchange_bytes = 2 * tile.consumers() * kWarpgroup * (tile.swapped ? 4 : 16);
     ring.first_stage = WgmmaShared::Align(exchange + exchange_bytes);
   }
 
@@ -79,7 +76,9 @@ struct ExpertParams : MultiplyParams {
   const int32_t* sources;
   int32_t* claimed;
   bool gates;
+  bool is_silu;  // In halves.
   Gate gate;
+  Handover handover;
 
   int up_blocks;  // From a block of the gate's rows to that of up's, or 0 if blocks go in order.
   int listed_tiles;

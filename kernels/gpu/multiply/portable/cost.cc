@@ -10,17 +10,17 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMmaMemoryRate = 2790;
-constexpr double kMmaStart = 1460;
-constexpr double kMmaWiden = 205;
-constexpr double kMmaPerToken = 0.0511;
-constexpr double kMmaLatency = 653;
-constexpr double kMmaMultiprocessorRate = 27.9;
-constexpr double kMmaPerPart = 0.363;
-constexpr double kFusedStart = 1.26;
-constexpr double kFusedPerTile = 0.64;
-constexpr double kFusedPerTurn = 27.5;
-constexpr double kFusedFp8Block = 4.81;
+constexpr double kMmaMemoryRate = 2330;
+constexpr double kMmaStart = 2230;
+constexpr double kMmaWiden = 158;
+constexpr double kMmaPerToken = 0.0765;
+constexpr double kMmaLatency = 572;
+constexpr double kMmaMultiprocessorRate = 26.5;
+constexpr double kMmaPerPart = 0.341;
+constexpr double kFusedStart = 1.06;
+constexpr double kFusedPerTile = 0.341;
+constexpr double kFusedPerTurn = 112;
+constexpr double kFusedFp8Block = 14.1;
 
 Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
                   const Problem& problem) {

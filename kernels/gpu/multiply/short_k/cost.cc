@@ -11,16 +11,16 @@ namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
 // They are of a warp alone on its scheduler.
-constexpr double kShortStart = 266;
-constexpr double kShortPerStrip = 89.7;
-constexpr double kShortPerOctet = 25.7;
-constexpr double kShortPerPairedOctet = 28.7;
-constexpr double kShortPerFloatOctet = 57.9;
-constexpr double kShortPerNvfp4Octet = 460;
-constexpr double kShortPerQuad = 31.9;
-constexpr double kShortSharing = 0.474;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 77.3;
-constexpr double kShortPerWeightByte = 0.000186;
+constexpr double kShortStart = 1090;
+constexpr double kShortPerStrip = 61.6;
+constexpr double kShortPerOctet = 51.9;
+constexpr double kShortPerPairedOctet = 72.4;
+constexpr double kShortPerFloatOctet = 60;
+constexpr double kShortPerNvfp4Octet = 433;
+constexpr double kShortPerQuad = 22.2;
+constexpr double kShortSharing = 0.425;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 64.6;
+constexpr double kShortPerWeightByte = 0.000195;
 
 double QuantizeOctet(const Recipe& recipe) {
   if (!recipe.quantizes) return kShortPerOctet;

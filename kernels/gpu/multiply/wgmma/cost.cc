@@ -9,47 +9,52 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMemoryLatency = 45.8;
-constexpr double kMemoryRate = 3990;
-constexpr double kMultiprocessorRate = 128;
-constexpr double kSharedRate = 1700;
+constexpr double kMemoryLatency = 15.9;
+constexpr double kRefillRate = 40.7;  // Of one stage.
+constexpr double kMemoryRate = 3570;
+constexpr double kMultiprocessorRate = 166;
+// Memory delivers less to a second and a third block that load the same weights, to clusters that
+// crowd onto part of the GPU, and to fewer multiprocessors.
+constexpr double kSlowerPerReader = 0.487;
+constexpr double kSlowerInLargeClusters = 0.0661;
+constexpr double kBusyShareExponent = 0.206;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.89;
-constexpr double kPromotePerToken = 0.152;
-constexpr double kPromotePairsPerToken = 0.0107;
-constexpr double kScalePerToken = 1.38;
-constexpr double kSwappedPerRow = 0.00117;
-constexpr double kFetch = 71.2;
-constexpr double kFetchUndecoded = 107;
-constexpr double kFold = 36;
-constexpr double kWidenFp4 = 98.9;
-constexpr double kWidenFp8 = 114;
-constexpr double kStageLatency = 2.94;
-constexpr double kChunkLatency = 2.21;
-constexpr double kScaleLatency = 28.3;
+constexpr double kTensorPerTokenByte = 0.732;
+constexpr double kPromotePerToken = 0.185;
+constexpr double kPromotePairsPerToken = 0.00735;
+constexpr double kScalePerToken = 1.29;
+constexpr double kSwappedPerRow = 0.0017;
+constexpr double kFetch = 59.5;
+constexpr double kFetchUndecoded = 67.6;
+constexpr double kFold = 29;
+constexpr double kWidenFp4 = 114;
+constexpr double kWidenFp8 = 175;
+constexpr double kStageLatency = 2.5;
+constexpr double kChunkLatency = 2.07;
+constexpr double kScaleLatency = 27.5;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.0672;
-constexpr double kOrdinaryExposed = 0.212;
-constexpr double kFoldExposed = 71.9;
+constexpr double kLoneExposed = 0.0473;
+constexpr double kOrdinaryExposed = 0.651;
+constexpr double kFoldExposed = 52;
 
-constexpr double kWgmmaStart = 836;
-constexpr double kWalkStart = 893;
-constexpr double kStorePerToken = 4.45;
-constexpr double kPartsStart = 2.28;
-constexpr double kPartsPerToken = 1.73;
-constexpr double kClusterStart = 18.8;
-constexpr double kClusterPerBlock = 213;
-constexpr double kClusterPerToken = 8.54;
-constexpr double kExchangeStart = 1930;
-constexpr double kExchangePerToken = 9.44;
-constexpr double kPairStart = 745;
-constexpr double kRingFills = 1820;
-constexpr double kResidentStart = 523;
-constexpr double kResidentPerTile = 28.7;
-constexpr double kResidentPerFp4Tile = 28;
-constexpr double kResidentPerFp8BlockTile = 20.3;
+constexpr double kWgmmaStart = 1480;
+constexpr double kWalkStart = 760;
+constexpr double kStorePerToken = 4.87;
+constexpr double kPartsStart = 19.3;
+constexpr double kPartsPerToken = 1.4;
+constexpr double kClusterStart = 11.3;
+constexpr double kClusterPerBlock = 81.8;
+constexpr double kClusterPerToken = 10.2;
+constexpr double kExchangeStart = 1450;
+constexpr double kExchangePerToken = 9.88;
+constexpr double kPairStart = 845;
+constexpr double kRingFills = 1950;
+constexpr double kResidentStart = 874;
+constexpr double kResidentPerTile = 29.9;
+constexpr double kResidentPerFp4Tile = 12;
+constexpr double kResidentPerFp8BlockTile = 11.2;
 
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const WgmmaSchedule& schedule, const Recipe& recipe) {
@@ -57,6 +62,30 @@ double ResidentTime(const WgmmaTile& tile, const WgmmaSchedule& schedule, const 
   if (recipe.quantizes && recipe.element == Element::kE2M1) per_tile += kResidentPerFp4Tile;
   if (recipe.quantizes && recipe.format == Format::kFp8Block) per_tile += kResidentPerFp8BlockTile;
   return kResidentStart + per_tile * schedule.tile_tokens * schedule.k_tiles / tile.consumers();
+}
+
+// The output tiles, and the rounds in which the GPU takes them.
+struct Rounds {
+  Rounds(const Device& device, const Variant& variant, const WgmmaSchedule& schedule)
+      : usable(BlocksAtOnce(device, schedule.exchange != 0 ? 1 : schedule.cluster)),
+        tiles(static_cast<double>(schedule.token_tiles) *
+              CeilDiv(schedule.row_tiles, PairsRows(variant) ? 2 : 1) * schedule.cluster),
+        count(std::ceil(tiles / usable)) {}
+
+  double usable;  // Multiprocessors.
+  double tiles;
+  double count;
+};
+
+double MemoryRate(const Device& device, const Variant& variant, const WgmmaSchedule& schedule,
+                  const Problem& problem) {
+  const Rounds rounds(device, variant, schedule);
+  const double busy_share = rounds.tiles / rounds.count / device.multiprocessors;
+  const double readers =
+      static_cast<double>(schedule.token_tiles) / static_cast<double>(problem.groups);
+  return kMemoryRate * std::pow(busy_share, kBusyShareExponent) /
+         (1 + kSlowerPerReader * std::min(readers - 1, 2.0)) /
+         (1 + (variant.k_split > 2 ? kSlowerInLargeClusters : 0));
 }
 
 Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule& schedule,
@@ -93,24 +122,18 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
   const double stalled = Overlap({prepare, kRingFills}) - kRingFills;
   const double between_tiles = (schedule.persistent ? ends - kWgmmaStart : ends) + prepare;
 
-  const double usable = BlocksAtOnce(device, schedule.exchange != 0 ? 1 : schedule.cluster);
-  const int row_units = CeilDiv(schedule.row_tiles, PairsRows(variant) ? 2 : 1);
-  const double tiles = static_cast<double>(schedule.token_tiles) * row_units * schedule.cluster;
+  const auto [usable, tiles, rounds] = Rounds(device, variant, schedule);
   const double multicast_bytes = variant.paired ? (tile.swapped ? weight_bytes : x_bytes) : 0;
-  const double rounds = std::ceil(tiles / usable);
   const bool two_fit = !schedule.persistent && tile.consumers() * tile.tokens <= 64 &&
                        tile.consumers() < 4 &&
                        2 * schedule.shared_bytes <= device.shared_bytes_per_block;
   const double resident = two_fit ? 2 : 1;
   const double exposed = ordinary * kOrdinaryExposed + (fp4 && !bf16 ? kFoldExposed : 0);
-  // What the units read from shared memory, if they take both operands from there.
-  const double read_bytes =
-      bf16 || fp4 ? 0 : tile.consumers() * (tile.chunks * kBlockRows + tile.width()) * kTileK;
   const double throughput =
       Overlap({tile.consumers() * (tensor + exposed), tile.consumers() * ordinary,
-               (read_bytes + x_bytes + weight_bytes) / kSharedRate,
                (x_bytes + weight_bytes) / kMultiprocessorRate});
-  const double refill = kMemoryLatency / (schedule.stages - 1);
+  const double refill =
+      (kMemoryLatency + (x_bytes + weight_bytes) / kRefillRate) / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneExposed;
   const double waves = std::ceil(rounds / resident);
@@ -127,7 +150,8 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
 
 double WgmmaTime(const Device& device, const Variant& variant, const WgmmaSchedule& schedule,
                  const Problem& problem) {
-  return CallTime(variant, problem, WgmmaLoad(device, variant, schedule, problem), kMemoryRate);
+  return CallTime(variant, problem, WgmmaLoad(device, variant, schedule, problem),
+                  MemoryRate(device, variant, schedule, problem));
 }
 
 }  // namespace blockgemm::gpu

@@ -28,11 +28,12 @@ struct WgmmaTile {
   }
   BLOCKGEMM_HOST_DEVICE constexpr int own_tokens() const { return swapped ? kBlockRows : tokens; }
   BLOCKGEMM_HOST_DEVICE constexpr int own_rows() const { return swapped ? rows() : kBlockRows; }
-  // Each chunk reads A from shared memory again, which sets the pace of plain FP8. With nothing to
-  // decode or scale, it has the registers to do without.
+  // Chunks only save registers for promoting, and each reads A again. Sums that are never promoted
+  // do without, and so does plain FP8 while it has the registers.
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaTile For(Packing packing, Unit unit) const {
     WgmmaTile tile = *this;
-    if (packing == Packing::kFp8 && unit == Unit::kE4M3 && tokens <= 192) tile.chunks = 1;
+    const bool promotes = unit == Unit::kE4M3 || LayoutOf(packing).float_scale;
+    if (!promotes || (packing == Packing::kFp8 && tokens <= 192)) tile.chunks = 1;
     return tile;
   }
   // With so few tokens, reading the weights is the limit.
