@@ -46,6 +46,7 @@ class Census {
     __syncthreads();
   }
 
+  BLOCKGEMM_DEVICE int RowsOf(int expert) const { return rows_[expert]; }
   BLOCKGEMM_DEVICE int TilesOf(int expert, const TileList& list) const {
     return Tiles(rows_[expert], list.tokens);
   }
@@ -74,6 +75,9 @@ class Census {
   BLOCKGEMM_DEVICE Group SecondGroup(int expert) const {
     return {expert, rows_[expert], starts()[expert].row, starts()[expert].tile};
   }
+
+  // Of all experts, after TabulateGroups.
+  BLOCKGEMM_DEVICE int Rows() const { return starts()[experts() - 1].row + rows_[experts() - 1]; }
 
   // The rest are for whole warps.
 

@@ -27,6 +27,8 @@ constexpr int kSortBlocksPerMultiprocessor = 4;
 // A server chooses tactics for the routes that have an expert, but each of the others is a tile
 // too.
 constexpr int kMostRouteTiles = 256;
+// With more, gate's blocks would spend longer on their counters than the overlap saves.
+constexpr int kMostCountedRoutes = 2048;
 // What memory could deliver between the two products of an unsorted layer. Decoding the first one's
 // last weights leaves it idle for longer.
 constexpr int kIdleBytesAfterFp8 = 1000 << 10;
@@ -90,11 +92,10 @@ class Layer {
       : device_(device),
         options_(options),
         rows_(rows),
+        fusion_(fusion),
         workspace_(workspace),
         context_(context),
         routes_(static_cast<int>(rows.m * TokenRoutes(options))),
-        routes_per_prepared_row_(fusion ? fusion->routes_per_row : 1),
-        hands_over_(fusion && fusion->hands_over),
         weighs_input_(options.weights_on_input && options.top_k > 0) {}
 
   absl::Status Run(const Weight& gate_up, const Variant& first_variant, const Weight& down,
@@ -125,17 +126,22 @@ class Layer {
 
   absl::Status RunSorted(const Gate& gate, Product& first, Product& second) const {
     Connect(gate, first, second);
+    const Progress progress = ProgressOf(first, second);
+    first.gather.reports = progress.unfinished;
+    second.gather.awaits = HandsOver() ? progress.unfinished : progress.unprepared;
     const bool starts_early = TileLaunch(device_, first).starts_early;
     if (MeasuresCall(second.params.prepare)) {
       BLOCKGEMM_RETURN_IF_ERROR(ClearCallScale(second.params.prepare, context_.stream));
     }
-    BLOCKGEMM_RETURN_IF_ERROR(EnqueueSort(first, second));
+    BLOCKGEMM_RETURN_IF_ERROR(EnqueueSort(first, second, progress));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, first, context_.stream));
-    if (!hands_over_) BLOCKGEMM_RETURN_IF_ERROR(EnqueueGate(gate, first, second, starts_early));
+    if (!HandsOver())
+      BLOCKGEMM_RETURN_IF_ERROR(EnqueueGate(gate, first, second, progress, starts_early));
     BLOCKGEMM_RETURN_IF_ERROR(EnqueueMultiply(device_, second, context_.stream));
     return EnqueueCombine(second, starts_early);
   }
 
+  bool HandsOver() const { return fusion_ && fusion_->hands_over; }
   const int32_t* ExpertIds() const { return options_.top_k > 0 ? rows_.expert_ids : nullptr; }
   Divisor RoutesPerRow() const { return Divisor(weighs_input_ ? 1 : TokenRoutes(options_)); }
 
@@ -147,7 +153,7 @@ class Layer {
   absl::StatusOr<Product> Plan(const Weight& weight, const Variant& variant,
                                const FfnWorkspace::Step& parts, const void* x, DType x_type,
                                DType y_type, bool unsorted) const {
-    const int routes_per_row = &parts == &workspace_.first ? routes_per_prepared_row_ : 1;
+    const int routes_per_row = fusion_ && &parts == &workspace_.first ? fusion_->routes_per_row : 1;
     const Grouping grouping =
         unsorted ? Grouping{.expert_ids = ExpertIds(), .unsorted = true}
                  : Grouping{.tiles = At<TokenTile>(parts.tiles), .routes_per_row = routes_per_row};
@@ -170,10 +176,19 @@ class Layer {
       first.gather.gate = gate;
       first.params.finish.y = At<void>(workspace_.gated);
     }
-    if (!hands_over_) return;
     const PrepareParams& next = second.params.prepare;
-    first.gather.handover = second.gather.handover = {At<int32_t>(workspace_.unfinished),
-                                                      next.operands, next.recipe, next.k_tiles};
+    if (HandsOver()) first.gather.handover = {next.operands, next.recipe, next.k_tiles};
+  }
+
+  Progress ProgressOf(const Product& first, const Product& second) const {
+    int32_t* const counters = At<int32_t>(workspace_.progress);
+    if (HandsOver()) return {counters};
+    // A scale for the whole call needs all rows, and only blocks that place routes list their rows.
+    if (!fusion_ || routes_ > kMostCountedRoutes || MeasuresCall(second.params.prepare) ||
+        first.gather.sources == nullptr)
+      return {};
+    const int experts = first.params.prepare.groups.count;
+    return {counters, counters + experts, counters + experts + experts};
   }
 
   TileList TilesOf(const Product& product, const FfnWorkspace::Step& parts) const {
@@ -189,7 +204,8 @@ class Layer {
     return Enqueue(WeighKernel(), {dim3(routes_), kFfnThreads}, &params, context_.stream);
   }
 
-  absl::Status EnqueueSort(const Product& first, const Product& second) const {
+  absl::Status EnqueueSort(const Product& first, const Product& second,
+                           const Progress& progress) const {
     const bool by_route = first.gather.sources == nullptr;
     SortParams params{.prepare = first.params.prepare,
                       .expert_ids = ExpertIds(),
@@ -201,8 +217,8 @@ class Layer {
                       .routes = At<Route>(workspace_.routes),
                       .sources = by_route ? nullptr : At<int32_t>(workspace_.sources),
                       .claimed = first.gather.claimed,
-                      .unfinished = first.gather.handover.unfinished,
-                      .row_tiles = first.schedule.row_tiles};
+                      .row_tiles = first.schedule.row_tiles,
+                      .progress = progress};
     PrepareParams& prepare = params.prepare;
     prepare.m = routes_ / params.routes_per_row;
     BLOCKGEMM_RETURN_IF_ERROR(MeasureCallScale(device_, prepare, context_.stream));
@@ -227,13 +243,14 @@ class Layer {
   }
 
   absl::Status EnqueueGate(const Gate& gate, const Product& first, const Product& second,
-                           bool starts_early) const {
+                           const Progress& progress, bool starts_early) const {
     GateParams params{
         .prepare = second.params.prepare,
         .routes = At<Route>(workspace_.routes),
         .first_product = first.gather.gate ? nullptr : At<float>(workspace_.first.product),
         .gated = At<uint16_t>(workspace_.gated),
-        .gate = gate};
+        .gate = gate,
+        .progress = progress};
     PrepareParams& prepare = params.prepare;
     Launch launch = SpreadRows(device_, prepare);
     params.block_routes = kPrepareWarps >> prepare.row_warps_log2;
@@ -276,11 +293,10 @@ class Layer {
   const Device& device_;
   const FfnOptions& options_;
   const FfnRows& rows_;
+  const std::optional<Fusion>& fusion_;
   const FfnWorkspace& workspace_;
   const LaunchContext& context_;
   int routes_;
-  int routes_per_prepared_row_;
-  bool hands_over_;
   bool weighs_input_;
 };
 

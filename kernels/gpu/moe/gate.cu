@@ -7,6 +7,15 @@
 namespace blockgemm::gpu {
 namespace {
 
+// Experts finish in order, so blocks that wait for them take the rows in order too. Gathered
+// operands have no tiles, and so no use for the rest of a Group.
+BLOCKGEMM_DEVICE Route RouteAt(const GateParams& params, int index) {
+  if (index >= params.prepare.m) return {Route::kElsewhere, {}};
+  if (params.progress.row_experts == nullptr) return params.routes[index];
+  const int expert = params.progress.row_experts[index];
+  return expert < 0 ? Route{Route::kElsewhere, {}} : Route{index, {expert}};
+}
+
 template <OperandForm kForm, int kCaseIndex>
 __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
     GateAndPrepare(const __grid_constant__ GateParams params) {
@@ -14,13 +23,14 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
   __shared__ uint32_t maxima[kMostGateWarps];
   const PrepareParams& prepare = params.prepare;
   const Team team{prepare.row_warps_log2};
-  const int index = blockIdx.x * params.block_routes + team.index();
-  const Route route = index < prepare.m ? params.routes[index] : Route{Route::kElsewhere, {}};
+  const Route route = RouteAt(params, blockIdx.x * params.block_routes + team.index());
   const bool exists = route.row >= 0;
-  WaitForPreviousKernel();
-  // No sooner, or the second multiply would crowd onto the multiprocessors that the first left
-  // free.
+  const Progress& progress = params.progress;
+  const bool takes_turns = progress.unprepared == nullptr;
+  // First, or the second multiply would crowd onto the multiprocessors that the first left free.
+  if (takes_turns) WaitForPreviousKernel();
   LetMultiplyStart<kForm>(prepare);
+  if (!takes_turns && exists) WaitForZero(progress.unfinished + route.group.matrix);
   if (params.first_product != nullptr) {
     if (exists) {
       GateRow</*kBatch=*/3>(params.gate, team.rank(), team.size(), prepare.k, params.first_product,
@@ -41,6 +51,11 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
                          prepare.operands.multipliers + route.row);
         }
       });
+  if (takes_turns) return;
+  __syncthreads();
+  if (exists && team.rank() == 0) CountDown(progress.unprepared + route.group.matrix);
+  // The next kernel takes the end of this one for the end of both.
+  if (blockIdx.x == gridDim.x - 1) WaitForPreviousKernel();
 }
 
 }  // namespace

@@ -42,6 +42,14 @@ struct TileList {
   Divisor operand_tokens;  // Of a tile of prepared operands, which is 1 if they are gathered.
 };
 
+// Lets a kernel start on an expert while the one before still works on others. Sort sets it up.
+struct Progress {
+  int32_t* unfinished;  // [experts]: output tiles of the first product. Null if kernels take turns.
+  // Null unless gate takes part.
+  int32_t* unprepared;   // [experts]: rows that it has yet to prepare.
+  int32_t* row_experts;  // Of each sorted row, and -1 past the last.
+};
+
 // Gives each route a row of X of its own, times the route's weight. The grid is [route].
 struct WeighParams {
   const void* x;
@@ -68,10 +76,10 @@ struct SortParams {
   TileList first_tiles;
   TileList second_tiles;
   Route* routes;
-  int32_t* sources;     // Gets each sorted row's row of X, which is then prepared only once.
-  int32_t* claimed;     // Both products' Gather::claimed, to be cleared.
-  int32_t* unfinished;  // As in Handover, to be set; or null.
-  int row_tiles;        // Of the first product, for each of its tiles of tokens.
+  int32_t* sources;  // Gets each sorted row's row of X, which is then prepared only once.
+  int32_t* claimed;  // Both products' Gather::claimed, to be cleared.
+  int row_tiles;     // Of the first product, for each of its tiles of tokens.
+  Progress progress;
 };
 const void* SortKernel(OperandForm form, InputCase input_case);
 
@@ -82,6 +90,7 @@ struct GateParams {
   uint16_t* gated;
   Gate gate;
   int block_routes;
+  Progress progress;
   bool measures;  // Find the call's largest magnitude, and prepare nothing yet.
 };
 const void* GateKernel(OperandForm form, InputCase input_case);

@@ -34,14 +34,18 @@ BLOCKGEMM_DEVICE void PrefetchAndListTiles(const SortParams& params, const Censu
   fill(params.first_tiles, warps - 1 - warp);
   fill(params.second_tiles, (warps + warps / 2 - 1 - warp) % warps);
   if (warp == 0 && Lane() < 2) params.claimed[Lane()] = 0;
-  const int experts = params.unfinished == nullptr ? 0 : params.prepare.groups.count;
-  for (int expert = warp * kLanes + Lane(); expert < experts; expert += warps * kLanes)
-    params.unfinished[expert] = census.TilesOf(expert, params.first_tiles) * params.row_tiles;
+  const Progress& progress = params.progress;
+  const int experts = progress.unfinished == nullptr ? 0 : params.prepare.groups.count;
+  for (int expert = warp * kLanes + Lane(); expert < experts; expert += warps * kLanes) {
+    progress.unfinished[expert] = census.TilesOf(expert, params.first_tiles) * params.row_tiles;
+    if (progress.unprepared != nullptr) progress.unprepared[expert] = census.RowsOf(expert);
+  }
 }
 
 BLOCKGEMM_DEVICE void PlaceRoutes(const SortParams& params, const Census& census, int first) {
   census.TabulateGroups();
   const int end = min(first + params.placed_routes, params.route_count);
+  int32_t* const row_experts = params.progress.row_experts;
 #pragma unroll 1
   for (int index = first + threadIdx.x; index < end; index += kFfnThreads) {
     const int id = census.IdOf(index);
@@ -50,7 +54,9 @@ BLOCKGEMM_DEVICE void PlaceRoutes(const SortParams& params, const Census& census
       route.group = census.SecondGroup(id);
       route.row = route.group.first_row + census.TakePlace(id);
       params.sources[route.row] = index / params.routes_per_row;
+      if (row_experts != nullptr) row_experts[route.row] = id;
     }
+    if (row_experts != nullptr && index >= census.Rows()) row_experts[index] = -1;
     params.routes[index] = route;
   }
 }

@@ -60,7 +60,7 @@ FfnWorkspace::FfnWorkspace(const WeightShape& gate_up, const WeightShape& down,
   first.tiles = take(rows * int64_t{sizeof(TokenTile)});
   second.tiles = take(rows * int64_t{sizeof(TokenTile)});
   claimed = take(2 * sizeof(int32_t));
-  unfinished = take(down.l * int64_t{sizeof(int32_t)});
+  progress = take((2 * down.l + rows) * int64_t{sizeof(int32_t)});
   routes = take(rows * int64_t{sizeof(Route)});
   sources = take(rows * int64_t{sizeof(int32_t)});
   weighted = take(options.weights_on_input ? rows * gate_up.k * SizeOf(options.x_type) : 0);

@@ -39,7 +39,7 @@ struct FfnWorkspace {
   Step first;
   Step second;
   int64_t claimed;
-  int64_t unfinished;
+  int64_t progress;  // Its three arrays, end to end.
   int64_t routes;
   int64_t sources;
   int64_t weighted;

@@ -97,7 +97,11 @@ struct Gather {
   const int32_t* sources = nullptr;  // The prepared row of each sorted one; null if they agree.
   int32_t* claimed = nullptr;        // Counts the tiles that blocks have taken. It starts at 0.
   std::optional<Gate> gate;          // Applied in the epilogue; Y is then the gated rows, in bf16.
-  Handover handover = {};            // For both products. It takes the place of the first one's Y.
+  Handover handover = {};            // Takes the place of that Y.
+  // One counter for each expert, or null. The first product counts down for each output tile, and
+  // the second starts on an expert whose counter is zero, while the kernels before it still run.
+  int32_t* reports = nullptr;
+  const int32_t* awaits = nullptr;
 };
 
 // What an unsorted layer tells a multiply.

@@ -66,12 +66,9 @@ struct Operands {
   bool meets_swizzled;  // The weights are swizzled, so a row keeps the order of its chunks.
 };
 
-// Joins the two products of an expert layer without a launch between them. The first one's epilogue
-// prepares X for the second, which starts on each expert as soon as that expert's rows are whole.
+// Lets the first product of an expert layer prepare X for the second, in its epilogue.
 struct Handover {
-  int32_t* unfinished;  // [experts]: output tiles of the first product. Null without a handover.
-  // Of the second product's X.
-  Operands operands;
+  Operands operands;  // Without values if it does not.
   Recipe recipe;
   int k_tiles;
 };

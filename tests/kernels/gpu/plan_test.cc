@@ -1,21 +1,30 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
 #include "kernels/activation.h"
+#include "kernels/formats/names.h"
 #include "kernels/gpu/gemm.h"
+#include "kernels/gpu/moe/workspace.h"
 #include "kernels/gpu/multiply/families.h"
 #include "kernels/gpu/multiply/wgmma/pipelining.h"
 #include "kernels/gpu/plan/tactics.h"
 #include "kernels/gpu/steps/divisor.h"
+#include "kernels/source.h"
 #include "kernels/tactics.h"
 #include "tests/support/operands.h"
 #include "tests/support/status.h"
 
 namespace blockgemm::test {
 namespace {
+
+using ::testing::AllOf;
+using ::testing::Field;
+using ::testing::Ge;
+using ::testing::Le;
+using ::testing::Optional;
 
 gpu::Device Hopper() { return {0, "H100", 90, 132, 232448}; }
 gpu::Device Ada() { return {0, "L4", 89, 58, 101376}; }
@@ -106,6 +115,50 @@ TEST(Plan, ALayerLeavesAFewRoutesUnsortedUnlessItMeasuresTheCall) {
         choice.family->ScheduleOf(Hopper(), choice, problem, {.unsorted = true});
     EXPECT_LE(schedule.shared_bytes, Hopper().shared_bytes_per_block) << choice.name;
   }
+}
+
+// The families' cost models are fitted apart, so refitting one can tip this choice.
+TEST(Plan, LayersOfRealModelsTakeTheExpertsFamily) {
+  for (const Format format : {Format::kMxfp4, Format::kNvfp4, Format::kFp8Block, Format::kInt4}) {
+    for (const WeightShape& shape :
+         {ShapeOf(format, 5760, 2944, 32), ShapeOf(format, 2880, 2944, 128),
+          ShapeOf(format, 1536, 2048, 128), ShapeOf(format, 2048, 768, 128),
+          ShapeOf(format, 512, 7168, 256), ShapeOf(format, 7168, 2048, 32)}) {
+      for (const int64_t routes : {1024, 8192, 32768}) {
+        Problem problem = ProblemFor(shape, routes);
+        problem.in_layer = true;
+        EXPECT_EQ(gpu::Tactics(Hopper(), problem).front().family, "experts")
+            << NameOf(format) << ", " << routes << " x " << shape.n << " x " << shape.k;
+      }
+    }
+  }
+}
+
+TEST(Plan, AFusedLayerNeedsNoRoomBetweenItsProducts) {
+  const auto spec_of = [](int64_t n, int64_t k) {
+    return Must(ResolveWeightSpec({.shape = ShapeOf(Format::kFp8Block, n, k, 32)}));
+  };
+  const auto variant = [](std::string_view name) {
+    return *std::ranges::find(gpu::Variants(), name, &gpu::Variant::name);
+  };
+  const gpu::Variant experts = variant("experts_fp8_m128_n256");
+  const auto fusion_of = [&](int64_t inner, const gpu::Variant& second, const FfnOptions& options) {
+    return gpu::Fusion::Of(spec_of(2 * inner, 7168), experts, spec_of(7168, inner), second,
+                           options);
+  };
+  const FfnOptions options{.top_k = 8, .round_expert_outputs = true};
+  EXPECT_FALSE(fusion_of(2048, variant("wgmma_fp8_m64_n256_k1x1"), options));
+  EXPECT_THAT(fusion_of(192, experts, options), Optional(Field(&gpu::Fusion::hands_over, false)));
+  EXPECT_THAT(
+      fusion_of(2048, experts, {.gating = {.layout = GateLayout::kInterleaved}, .top_k = 8}),
+      Optional(Field(&gpu::Fusion::hands_over, false)));
+
+  // 4096 tokens of DeepSeek-V3: X and the gated rows in FP8, and the experts' outputs in bf16.
+  constexpr int64_t kTokens = 4096;
+  constexpr int64_t kNeeded = kTokens * (7168 + 8 * 2048 + 8 * 7168 * 2);
+  const gpu::FfnWorkspace workspace(spec_of(4096, 7168).shape, spec_of(7168, 2048).shape, options,
+                                    kTokens * 8, fusion_of(2048, experts, options));
+  EXPECT_THAT(workspace.bytes, AllOf(Ge(kNeeded), Le(kNeeded * 102 / 100)));
 }
 
 TEST(Plan, TuningAProductDoesNotMakeALayerSort) {

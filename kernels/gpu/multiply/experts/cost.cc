@@ -17,7 +17,9 @@ constexpr double kBetweenTiles = 500;
 constexpr double kBf16PerToken = 2.85;
 constexpr double kFp8PerToken = 1.8;
 constexpr double kDecode = 120;
-constexpr double kExposedDecode = 40;  // What the tensor cores' work does not hide.
+// What the tensor cores' work does not hide, with four consumers to a multiprocessor and with two.
+constexpr double kExposedDecode = 40;
+constexpr double kExposedDecodeOfTwo = 55;
 constexpr double kLatency = 250;
 
 // With other families a layer prepares X for every route, and gates in a pass of its own. Their
@@ -39,7 +41,9 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const double tiles = experts * token_tiles * std::ceil(row_blocks / tile.blocks);
 
   const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : kFp8PerToken);
-  const double block = tile.swapped ? tensor : Overlap({tensor + kExposedDecode, kDecode});
+  const double exposed =
+      tile.consumers() * tile.resident > 2 ? kExposedDecode : kExposedDecodeOfTwo;
+  const double block = tile.swapped ? tensor : Overlap({tensor + exposed, kDecode});
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,
                                       k_tiles * kLatency + kBetweenTiles);

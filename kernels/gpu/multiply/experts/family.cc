@@ -153,6 +153,8 @@ class Experts final : public Family {
     params.gate = gather.gate.value_or(Gate());
     params.is_silu = IsSiluInHalves(params.gate);
     params.handover = gather.handover;
+    params.reports = gather.reports;
+    params.awaits = gather.awaits;
     params.up_blocks = params.gate.up_offset / kBlockRows;
     params.listed_tiles = static_cast<int>(schedule.token_tiles);
     params.band_tiles = Divisor(band_tiles);

@@ -12,7 +12,6 @@ template <typename Config>
 class ExpertProducer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
-  static constexpr bool kMayHandOver = Config::kWhole.swapped;
   static constexpr int kLinesPerTile = SizeOf(Config::kUnit);
   static constexpr int kBlockPitch = Config::kShared.block_bytes;
   static constexpr int kBarrier = kConsumerBarrier;  // The consumers have no use for it here.
@@ -95,25 +94,25 @@ class ExpertProducer {
   }
 
   // For the second product. A block's first tile asks L2 for weights meanwhile. Waiting for a
-  // handover cannot deadlock, since this kernel starts only once all blocks of the first have.
+  // counter cannot deadlock, since this kernel starts only once all blocks before it have.
   BLOCKGEMM_DEVICE void AwaitOperands(const Slot<Config>& slot, const uint8_t* weights,
                                       bool first) const {
     if (first && weights != nullptr && ElectLane())
       PrefetchToL2(weights, min(params_.block_row_bytes, kEarlyBytes));
-    if (kMayHandOver && params_.handover.unfinished != nullptr) {
-      WaitForZero(params_.handover.unfinished + slot.tile.matrix);
+    if (params_.awaits != nullptr) {
+      WaitForZero(params_.awaits + slot.tile.matrix);
     } else if (first) {
       WaitForPreviousKernel();
     }
   }
 
-  // Tells the second product of a tile that has been handed over. That takes a fence, for which the
-  // consumers have no time.
+  // Tells the next kernel of a finished tile. That takes a fence, for which the consumers have no
+  // time.
   BLOCKGEMM_DEVICE void Report(const Slots<Config>& slots) const {
-    if (!kMayHandOver || !params_.gates || params_.handover.unfinished == nullptr) return;
+    if (params_.reports == nullptr) return;
     if (Thread() == 0) {
       slots.WaitUntilFinished();
-      CountDown(params_.handover.unfinished + slots.current().tile.matrix);
+      CountDown(params_.reports + slots.current().tile.matrix);
     }
     __syncwarp();
   }

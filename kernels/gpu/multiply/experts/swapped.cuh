@@ -196,7 +196,8 @@ class SwappedConsumer {
         return GateFour(params_.gate, params_.up_blocks != 0, low, high);
       });
     }
-    if (params_.handover.unfinished != nullptr) return handover_.Write(slot, Token(0), wide, gated);
+    if (params_.handover.operands.values != nullptr)
+      return handover_.Write(slot, Token(0), wide, gated);
     StoreGated(slot, first_chunk_, gated[0]);
     if (wide) StoreGated(slot, 1, gated[1]);
   }

@@ -79,6 +79,8 @@ struct ExpertParams : MultiplyParams {
   bool is_silu;  // In halves.
   Gate gate;
   Handover handover;
+  int32_t* reports;
+  const int32_t* awaits;
 
   int up_blocks;  // From a block of the gate's rows to that of up's, or 0 if blocks go in order.
   int listed_tiles;
