@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -18,7 +19,9 @@ namespace {
 
 constexpr int64_t kExperts = 2;
 constexpr int64_t kHidden = 160;
-constexpr int64_t kInner = 128;  // A block of fp8_block, which one product hands to the next.
+constexpr int64_t kInner = 64;
+// A whole block of Q, which the first product may quantize for the second.
+constexpr int64_t kHandedOverInner = 128;
 constexpr int kTopK = 2;
 // A few routes, and more than one tile of them.
 constexpr int64_t kTokenCounts[] = {3, 210};
@@ -85,11 +88,12 @@ absl::Status CheckLayerTactics(
     absl::FunctionRef<void(const Tactic&, const std::string& kind, const std::string& fault)>
         record) {
   std::minstd_rand random;
-  for (const bool weight_only : {false, true}) {
+  for (const auto& [weight_only, inner] :
+       {std::pair(false, kInner), {false, kHandedOverInner}, {true, kInner}}) {
     if (!weight_only && !DefaultRecipe(like.format).quantizes) continue;
     BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec first,
-                               SpecOf(like, weight_only, 2 * kInner, kHidden));
-    BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec second, SpecOf(like, weight_only, kHidden, kInner));
+                               SpecOf(like, weight_only, 2 * inner, kHidden));
+    BLOCKGEMM_ASSIGN_OR_RETURN(const WeightSpec second, SpecOf(like, weight_only, kHidden, inner));
     const std::vector<Twins> all_twins = TwinsFor(backend, first, is_off);
     if (all_twins.empty()) continue;
     BLOCKGEMM_ASSIGN_OR_RETURN(const auto gate_up, backend.Load(MadeUpSource(first), 1));

@@ -15,7 +15,7 @@ inline constexpr int64_t kMaxRoutes = int64_t{1} << 20;
 // Enough workspace for `m` tokens with any tactics and routing. Grows with m.
 int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
                           const FfnOptions& options, int64_t m);
-// Enough with these tactics, which is often much less.
+// Enough for exactly this pair of tactics, which is often much less.
 int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
                           int64_t m);
 

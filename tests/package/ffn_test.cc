@@ -3,6 +3,9 @@
 
 #include <gmock/gmock.h>
 
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
 #include "kernels/formats/names.h"
 #include "kernels/reference/ffn.h"
 #include "kernels/tactics.h"
@@ -17,7 +20,8 @@ constexpr int64_t kTokens = 11;
 constexpr int64_t kN = 72;
 constexpr FfnOptions kOptions{.top_k = 3, .y_type = DType::kF32};
 
-class FfnLibraryTest : public GpuTest, public ::testing::WithParamInterface<Format> {
+class FfnLibraryTest : public GpuTest,
+                       public ::testing::WithParamInterface<std::tuple<Format, int>> {
  protected:
   // A layer and room for one call on the device, with Y and the workspace all 0xFF.
   struct DeviceLayer {
@@ -39,8 +43,9 @@ class FfnLibraryTest : public GpuTest, public ::testing::WithParamInterface<Form
   };
 
   DeviceLayer MakeLayer() {
+    const auto [format, inner] = GetParam();
     const TestLayer layer =
-        RandomLayer({.format = GetParam(), .experts = 5, .k = 264, .inner = 128, .n = kN}, random_);
+        RandomLayer({.format = format, .experts = 5, .k = 264, .inner = inner, .n = kN}, random_);
     return {layer, Pack(layer.gate_up), Pack(layer.down)};
   }
 
@@ -125,8 +130,14 @@ TEST_P(FfnLibraryTest, RefusesABadCallAndWritesNothing) {
   EXPECT_THAT(layer.y.Read<int32_t>(0, kTokens * kN), ::testing::Each(-1));
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, FfnLibraryTest, ::testing::ValuesIn(kFormats),
-                         [](const auto& format) { return std::string(NameOf(format.param)); });
+// The first inner size lets the products fuse, and the second does not.
+INSTANTIATE_TEST_SUITE_P(Formats, FfnLibraryTest,
+                         ::testing::Combine(::testing::ValuesIn(kFormats),
+                                            ::testing::Values(128, 136)),
+                         [](const auto& each) {
+                           return absl::StrCat(std::string(NameOf(std::get<0>(each.param))), "_",
+                                               std::get<1>(each.param));
+                         });
 
 }  // namespace
 }  // namespace blockgemm::test

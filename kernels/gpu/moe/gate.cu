@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
   const bool exists = route.row >= 0;
   const Progress& progress = params.progress;
   const bool takes_turns = progress.unprepared == nullptr;
-  // First, or the second multiply would crowd onto the multiprocessors that the first left free.
+  // Without counters the second multiply has nothing to do yet, and would only crowd onto the
+  // multiprocessors that the first left free.
   if (takes_turns) WaitForPreviousKernel();
   LetMultiplyStart<kForm>(prepare);
   if (!takes_turns && exists) WaitForZero(progress.unfinished + route.group.matrix);

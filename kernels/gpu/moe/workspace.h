@@ -22,9 +22,9 @@ struct Fusion {
   bool hands_over = false;
 };
 
-// Offsets in bytes, enough for any routing. Without a fusion they suit any tactics, and the two
-// largest parts overlap: the second product is written from the gate's results, which come after
-// the last read of the first one's operands.
+// Offsets in bytes, enough for any routing. Without a fusion they suit any other tactics, and the
+// two largest parts overlap: the second product is written from the gate's results, which come
+// after the last read of the first one's operands.
 struct FfnWorkspace {
   struct Step {
     int64_t operands;

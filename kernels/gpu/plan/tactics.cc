@@ -73,6 +73,8 @@ Tactic TacticOf(const Device& device, int id, Problem problem) {
 std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
   const Packing packing = PackingOn(device, problem.shape);
   const OperandCases cases = CasesOf(problem);
+  Problem timed = problem;
+  timed.m = std::max<int64_t>(problem.m, 1);  // The cost models divide by the work.
   Problem unsorted = problem;
   unsorted.m = problem.groups;
   // Unsorted tactics come first, because a layer needs them in both its products or in neither.
@@ -87,7 +89,7 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
     } else if (!FeedSuits(variant, problem.in_layer)) {
       continue;
     } else if (family.Takes(variant, packing, cases)) {
-      const double time = family.EstimateNanoseconds(device, variant, problem);
+      const double time = family.EstimateNanoseconds(device, variant, timed);
       ranking.emplace_back(true, time + TimeAround(variant, problem), id);
     } else {
       passed_over.push_back(&variant);

@@ -25,7 +25,8 @@ constexpr double kLatency = 250;
 // With other families a layer prepares X for every route, and gates in a pass of its own. Their
 // estimates leave that out, so this family is credited with it.
 constexpr double kNetOfSavedSteps = 0.85;
-// A handover takes this family in both products, so each is credited with what it saves.
+// A handover takes this family in both products, so each is credited with what it saves. A Problem
+// does not show the gating, so this assumes the usual one; dense layers seldom take both.
 constexpr double kSavedByHandover = 4000;
 
 }  // namespace
