@@ -187,7 +187,7 @@ TEST(Ffn, EveryWidthOfTileWithTheGatingInTheEpilogue) {
   }
 }
 
-// Bands of several widths, and more tiles than blocks.
+// Bands of several widths, one of them cut in two, and more tiles than blocks.
 TEST(Ffn, ExpertsOfManyTiles) {
   Random random(58);
   const TestLayer layer = RandomLayer({.format = Format::kFp8Block,
@@ -198,7 +198,7 @@ TEST(Ffn, ExpertsOfManyTiles) {
                                        .values = Values::kNormal},
                                       random);
   const LayerSubject subject(layer);
-  for (const int m : {600, 1000, 1500})
+  for (const int m : {600, 1000, 2500})
     subject.CheckBits(RandomFfnCall(layer, m, {.top_k = 2}, random), 1000);
 }
 

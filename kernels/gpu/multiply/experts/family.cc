@@ -12,7 +12,6 @@ namespace blockgemm::gpu {
 namespace {
 
 constexpr int kReservedBytes = 1024;  // What the system takes of each block's shared memory.
-constexpr int kWidestBand = 8;
 // Past this many tiles of K, a fourth stage is worth more than room to stage the outputs.
 constexpr int kMostStagedKTiles = 16;
 
@@ -140,11 +139,6 @@ class Experts final : public Family {
     const int stages = MostStages(device, variant, product.packing, staged_bytes);
     const WgmmaShared ring = RingOf(variant, product.packing);
     const int ring_end = ring.first_stage + stages * ring.stage_bytes;
-    // Routing is uneven, so an expert may well have a standard deviation more than its share.
-    const int even_rows = product.params.prepare.groups.even_rows.value();
-    const int expert_tiles =
-        CeilDiv(even_rows + static_cast<int>(std::sqrt(even_rows)), schedule.tile_tokens);
-    const int band_tiles = std::min(expert_tiles, kWidestBand);
 
     ExpertParams params{product.params};
     params.sources = gather.sources;
@@ -157,9 +151,7 @@ class Experts final : public Family {
     params.awaits = gather.awaits;
     params.up_blocks = params.gate.up_offset / kBlockRows;
     params.listed_tiles = static_cast<int>(schedule.token_tiles);
-    params.band_tiles = Divisor(band_tiles);
-    params.band_work = Divisor(int64_t{band_tiles} * schedule.row_tiles);
-    params.weights_read_once = expert_tiles == 1;
+    params.row_tiles_divisor = Divisor(schedule.row_tiles);
     params.stages = stages;
     params.staged = stages_outputs ? ring_end : 0;
     Launch launch = TileLaunch(device, product);

@@ -33,7 +33,7 @@ class ExpertProducer {
     for (;; slots.Advance(), first = false) {
       slots.WaitUntilEmpty();
       Slot<Config>& slot = slots.current();
-      if (Thread() == 0) Describe(work, slot);
+      if (warp_ == 0) Describe(FromLane(work, 0), slot);
       SyncThreads(kBarrier, kWarpgroup);
       const int tokens = slot.tile.tokens;
       if (tokens <= 0) break;
@@ -49,7 +49,7 @@ class ExpertProducer {
         // As late as hides its latency: a tile claimed early could have gone to an idle block.
         if (k_tile == k_tiles() - 1 && Thread() == 0) work = Claim();
         ring_.WaitUntilEmpty();
-        RequestWeights(weights, k_tile);
+        RequestWeights(slot, weights, k_tile);
         RequestTokens(tokens, k_tile);
         ArriveAfterOwnCopies(ring_.full());
         ring_ = ring_.Next();
@@ -74,23 +74,24 @@ class ExpertProducer {
 
   BLOCKGEMM_DEVICE int Claim() const { return gridDim.x + atomicAdd(params_.claimed, 1); }
 
-  // The list ends in empty tiles. Those within the last band are passed over.
-  BLOCKGEMM_DEVICE void Describe(int& work, Slot<Config>& slot) const {
-#pragma unroll 1
-    for (;; work = Claim()) {
-      const int band = work / params_.band_work;
-      const int within = work - band * params_.band_work.value();
-      const int row_tile = within / params_.band_tiles;
-      const int place = within - row_tile * params_.band_tiles.value();
-      const auto listed = [&](int own) {
-        const int index = band * params_.band_tiles.value() + own;
-        return index < params_.listed_tiles ? params_.prepare.groups.tiles[index] : TokenTile{};
-      };
-      const TokenTile tile = listed(place);
-      slot.tile = tile;
-      slot.first_block = row_tile * Config::kWhole.blocks;
-      if (tile.tokens > 0 || listed(0).tokens <= 0) return;
-    }
+  // For the first warp. Work goes down N within a band of token tiles, so that the blocks which run
+  // together share their weights in L2. A band is an expert's part of a run of 32 in the list,
+  // which ends in empty tiles.
+  BLOCKGEMM_DEVICE void Describe(int work, Slot<Config>& slot) const {
+    const int index = work / params_.row_tiles_divisor;
+    const int run = index / kLanes * kLanes;
+    const TokenTile own = run + Lane() < params_.listed_tiles
+                              ? params_.prepare.groups.tiles[run + Lane()]
+                              : TokenTile{};
+    const int key = own.tokens > 0 ? own.matrix : -1;
+    const uint32_t band = __ballot_sync(~0U, key == FromLane(key, index - run));
+    const int first = __ffs(band) - 1;
+    const uint32_t width = __popc(band);
+    const uint32_t within = work - (run + first) * params_.row_tiles;
+    if (Lane() != first + within % width) return;
+    slot.tile = own;
+    slot.first_block = within / width * Config::kWhole.blocks;
+    slot.shares_weights = width > 1;
   }
 
   // For the second product. A block's first tile asks L2 for weights meanwhile. Waiting for a
@@ -151,7 +152,8 @@ class ExpertProducer {
     }
   }
 
-  BLOCKGEMM_DEVICE void RequestWeights(const uint8_t* block_row, int k_tile) const {
+  BLOCKGEMM_DEVICE void RequestWeights(const Slot<Config>& slot, const uint8_t* block_row,
+                                       int k_tile) const {
     if (!ElectLane()) return;
     const int block_bytes = LayoutIn<Config::kPacking>(params_).bytes();
     const int copied = Config::kWhole.swapped ? kBlockPitch : block_bytes;
@@ -159,7 +161,7 @@ class ExpertProducer {
     if (block_row == nullptr) return;
     const uint8_t* block = block_row + k_tile * block_bytes;
     const uint32_t to = SharedAddress(ring_.stage()) + Config::kShared.blocks + warp_ * kBlockPitch;
-    const uint64_t policy = params_.weights_read_once ? kEvictFirst : kEvictNormal;
+    const uint64_t policy = slot.shares_weights ? kEvictNormal : kEvictFirst;
     BulkCopy(to, block, copied, ring_.full(), policy);
     if constexpr (Config::kFloatScale) {
       StartCopy(reinterpret_cast<float*>(ring_.stage() + Config::kShared.weight_scales) + warp_,

@@ -31,8 +31,9 @@ struct ExpertConfig {
 // An output tile, with all that its epilogue needs.
 template <typename Config>
 struct Slot {
-  TokenTile tile;   // Without tokens when the work is done.
-  int first_block;  // Counted in the order of RowBlock.
+  TokenTile tile;       // Without tokens when the work is done.
+  int first_block;      // Counted in the order of RowBlock.
+  bool shares_weights;  // With another tile of tokens.
   alignas(16) float row_multipliers[Config::kWhole.tokens];
   float column_multipliers[Config::kRows];
   float bias[Config::kRows];

@@ -84,11 +84,7 @@ struct ExpertParams : MultiplyParams {
 
   int up_blocks;  // From a block of the gate's rows to that of up's, or 0 if blocks go in order.
   int listed_tiles;
-  // Work goes down N within a band of token tiles, so that the blocks which run together share
-  // their weights in L2.
-  Divisor band_tiles;
-  Divisor band_work;
-  bool weights_read_once;
+  Divisor row_tiles_divisor;
   int stages;
   int staged;  // Where bf16 outputs wait in shared memory for bulk stores, or 0.
 };
