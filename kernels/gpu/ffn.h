@@ -16,8 +16,8 @@ inline constexpr int64_t kMaxRoutes = int64_t{1} << 20;
 int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
                           const FfnOptions& options, int64_t m);
 // Enough for exactly this pair of tactics, which is often much less.
-int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
-                          int64_t m);
+int64_t FfnStepsWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down,
+                               const FfnOptions& options, int64_t m);
 
 // Enqueues one layer. It neither allocates nor synchronizes, so a graph can capture it and be
 // replayed with another routing. Both weights are PackedWeights, and each tactic is one of those

@@ -88,7 +88,7 @@ TEST_P(FfnLibraryTest, StaysInsideADirtyWorkspaceOfItsStatedSize) {
     SCOPED_TRACE(tactic.name);
     const FfnStep gate_up{layer.gate_up.get(), tactic};
     const FfnStep down{layer.down.get(), tactic};
-    const int64_t bytes = gpu::FfnWorkspaceBytes(gate_up, down, kOptions, kTokens);
+    const int64_t bytes = gpu::FfnStepsWorkspaceBytes(gate_up, down, kOptions, kTokens);
     EXPECT_LE(bytes, layer.workspace_bytes);
     const GuardedBuffer workspace(bytes);
     layer.y.Fill(0xFF);
@@ -125,7 +125,7 @@ TEST_P(FfnLibraryTest, RefusesABadCallAndWritesNothing) {
   EXPECT_THAT(run(gate_up, kOptions, 0), IsInvalid("gate_up", "[5, 528, k]"));
   EXPECT_THAT(run(down, {.top_k = 0}, 0), IsInvalid("top_k", "5 experts"));
   EXPECT_THAT(run({down.weight, {.id = -1, .name = "guess"}}, kOptions, 0), IsInvalid("guess"));
-  const int64_t needed = gpu::FfnWorkspaceBytes(gate_up, down, kOptions, kTokens);
+  const int64_t needed = gpu::FfnStepsWorkspaceBytes(gate_up, down, kOptions, kTokens);
   EXPECT_THAT(run(down, kOptions, needed - 1 - layer.workspace_bytes), IsInvalid("workspace"));
   EXPECT_THAT(layer.y.Read<int32_t>(0, kTokens * kN), ::testing::Each(-1));
 }

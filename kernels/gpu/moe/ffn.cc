@@ -309,8 +309,8 @@ int64_t FfnWorkspaceBytes(const WeightShape& gate_up, const WeightShape& down,
                   FfnWorkspace(gate_up, down, options, rows, Fusion()).bytes);
 }
 
-int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
-                          int64_t m) {
+int64_t FfnStepsWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down,
+                               const FfnOptions& options, int64_t m) {
   return FfnWorkspace(gate_up.weight->spec().shape, down.weight->spec().shape, options,
                       m * TokenRoutes(options), FusionOf(gate_up, down, options))
       .bytes;

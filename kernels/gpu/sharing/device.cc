@@ -74,7 +74,7 @@ class SharingGpu final : public SharingDevice {
 
   int64_t FfnWorkspaceBytes(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
                             int64_t m) const override {
-    return gpu::FfnWorkspaceBytes(gate_up, down, options, m);
+    return gpu::FfnStepsWorkspaceBytes(gate_up, down, options, m);
   }
 
   absl::Status Ffn(const FfnStep& gate_up, const FfnStep& down, const FfnOptions& options,
