@@ -38,8 +38,8 @@ Packing PackingOn(const Device& device, const WeightSpec& spec) {
   const Packing packing = PackingOn(device, spec.shape);
   if (!kHasWgmma || device.architecture != kHopper) return packing;
   if (packing == Packing::kNvfp4) return Packing::kSpreadNvfp4;
-  const bool weight_only = !spec.activation.recipe.quantizes;
-  return packing == Packing::kMxfp4 && weight_only ? Packing::kSpreadMxfp4 : packing;
+  if (packing != Packing::kMxfp4) return packing;
+  return spec.activation.recipe.quantizes ? Packing::kLiftedMxfp4 : Packing::kSpreadMxfp4;
 }
 
 PackedOffsets::PackedOffsets(const WeightSpec& spec)

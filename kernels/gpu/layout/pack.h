@@ -14,7 +14,7 @@ BlockLayout LayoutOf(const WeightShape& shape);
 
 // Whether cuBLASLt could serve the weight, on some GPU that this build has kernels for.
 bool MayLiePlain(const WeightShape& shape);
-// A weight may yet be spread, which changes no size and no tactic on bf16 units.
+// A weight may yet be lifted or spread, which changes no size and no tactic on bf16 units.
 Packing PackingOn(const Device& device, const WeightShape& shape);
 Packing PackingOn(const Device& device, const WeightSpec& spec);
 

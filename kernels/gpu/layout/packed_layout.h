@@ -29,6 +29,12 @@
 //   bit  15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
 //         A  d1  d0   B   D  d2   C  a2  a1  a0  b2  b1  b0  c2  c1  c0
 //
+// MXFP4 that is meant for Hopper's FP8 units is lifted: a word's magnitudes stay in their nibbles,
+// and its signs lie at the tops of bytes, where E4M3 needs them, or one shift away.
+//
+//   bit           31  27  23  19  15  11   7   3
+//   sign of code   3   7   2   6   1   5   0   4
+//
 // A weight that cuBLASLt is to read has no blocks. It lies plain, padded to 128 rows and values:
 //
 //   codes   [row][k]
@@ -58,11 +64,12 @@ enum class Packing : uint8_t {
   kAsymmetricInt4,
   kSpreadMxfp4,
   kSpreadNvfp4,
+  kLiftedMxfp4,
   kPlainNvfp4,
   kPlainMxfp8,
   kPlainFp8
 };
-inline constexpr int kPackings = 12;
+inline constexpr int kPackings = 13;
 
 BLOCKGEMM_HOST_DEVICE constexpr bool IsPlain(Packing packing) {
   return packing >= Packing::kPlainNvfp4;
@@ -72,13 +79,17 @@ BLOCKGEMM_HOST_DEVICE constexpr bool IsSpread(Packing packing) {
   return packing == Packing::kSpreadMxfp4 || packing == Packing::kSpreadNvfp4;
 }
 
+BLOCKGEMM_HOST_DEVICE constexpr bool IsOnlyForHopper(Packing packing) {
+  return IsSpread(packing) || packing == Packing::kLiftedMxfp4;
+}
+
 BLOCKGEMM_HOST_DEVICE constexpr bool IsInt4(Packing packing) {
   return packing == Packing::kInt4 || packing == Packing::kAsymmetricInt4;
 }
 
 // The packing that holds the same formats on any GPU.
 BLOCKGEMM_HOST_DEVICE constexpr Packing Blocked(Packing packing) {
-  if (packing == Packing::kSpreadMxfp4) return Packing::kMxfp4;
+  if (packing == Packing::kSpreadMxfp4 || packing == Packing::kLiftedMxfp4) return Packing::kMxfp4;
   if (packing == Packing::kSpreadNvfp4 || packing == Packing::kPlainNvfp4) return Packing::kNvfp4;
   if (packing == Packing::kPlainMxfp8) return Packing::kMxfp8;
   return packing == Packing::kPlainFp8 ? Packing::kFp8 : packing;

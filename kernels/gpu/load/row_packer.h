@@ -39,7 +39,7 @@ class RowPacker {
     }
     for (int i = 0; i < kMostWords; ++i) {
       if (i >= params_.layout.row_words) break;
-      *WordPlace(run, i) = IsSpread(params_.packing) ? Spread(codes.words[i]) : codes.words[i];
+      *WordPlace(run, i) = Arranged(codes.words[i]);
     }
     if (run == 0 && row_ < slab_.rows) params_.multipliers[row_] = Multiplier(top);
   }
@@ -127,7 +127,8 @@ class RowPacker {
   // A plain weight has E8M0 scales again, and the blocks that those cannot reach become zeros.
   BLOCKGEMM_HOST_DEVICE void PackDrop(int run, uint32_t top, Codes& codes) const {
     const int drop = IsZero(codes) ? 0 : static_cast<int>(top) - ScaleByte(run);
-    if (params_.packing == Packing::kMxfp4 && drop > kMaxFoldedDrop) *params_.wide_scales = 1;
+    if (Blocked(params_.packing) == Packing::kMxfp4 && drop > kMaxFoldedDrop)
+      *params_.wide_scales = 1;
     if (!IsPlain(params_.packing)) {
       ScalePlace(run, 0) = drop < kMaxDrop ? drop : kMaxDrop;
       return;
@@ -164,7 +165,19 @@ class RowPacker {
     }
   }
 
-  // Moves the bits of every four codes as packed_layout.h draws it.
+  // With its bits moved as packed_layout.h draws it.
+  BLOCKGEMM_HOST_DEVICE uint32_t Arranged(uint32_t word) const {
+    if (params_.packing == Packing::kLiftedMxfp4) return Lifted(word);
+    return IsSpread(params_.packing) ? Spread(word) : word;
+  }
+
+  BLOCKGEMM_HOST_DEVICE static uint32_t Lifted(uint32_t nibbles) {
+    uint32_t word = nibbles & 0x77777777;
+    for (int code = 0; code < 8; ++code)
+      word |= (nibbles >> (code * 4 + 3) & 1) << (code % 4 * 8 + (code < 4 ? 7 : 3));
+    return word;
+  }
+
   BLOCKGEMM_HOST_DEVICE static uint32_t Spread(uint32_t nibbles) {
     const auto moved = [nibbles](uint32_t bits, int from, int to) {
       return (nibbles >> from & bits * 0x00010001) << to;

@@ -33,7 +33,7 @@ const std::vector<Variant>& Variants() {
 
 bool Exists(const Device& device, const Variant& variant, Packing packing) {
   if (IsPlain(packing) && !device.has_cublaslt) return false;
-  if (IsSpread(packing) && device.architecture != kHopper) return false;
+  if (IsOnlyForHopper(packing) && device.architecture != kHopper) return false;
   return variant.family->Exists(device, variant, packing);
 }
 

@@ -185,9 +185,9 @@ inline int KTiles(const WeightShape& shape) {
 
 inline int Log2(int power_of_two) { return std::countr_zero(static_cast<unsigned>(power_of_two)); }
 
-// On Hopper NVFP4 is always spread.
+// On Hopper FP4 is always lifted or spread.
 constexpr bool OccursOnHopper(Packing packing) {
-  return !IsPlain(packing) && packing != Packing::kNvfp4;
+  return !IsPlain(packing) && packing != Packing::kMxfp4 && packing != Packing::kNvfp4;
 }
 
 // Whether both operands are E4M3, or can be made so without rounding.

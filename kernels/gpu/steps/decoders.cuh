@@ -112,6 +112,16 @@ BLOCKGEMM_DEVICE uint32_t WidenSpreadE2M1(uint32_t word, int i) {
   return placed & InBothHalves(0x81C0);
 }
 
+// The signs of a lifted word's codes 4i to 4i + 3, as E4M3 bytes have them.
+BLOCKGEMM_DEVICE uint32_t LiftedSigns(uint32_t word, int i) { return word << (4 * i) & 0x80808080; }
+
+// As WidenE2M1, from a lifted word. The permute also leaves a sign on bit 7, under the magnitude.
+BLOCKGEMM_DEVICE uint32_t WidenLiftedE2M1(uint32_t word, int i) {
+  const uint32_t signs = Permute(LiftedSigns(word, 0), LiftedSigns(word, 1), 0x4400 + i * 0x1111);
+  const uint32_t placed = i < 2 ? word << (6 - 4 * i) : word >> (4 * i - 6);
+  return signs ^ ((signs ^ placed) & InBothHalves(0x01C0));
+}
+
 // Byte i of each word, sign-extended and shifted up to bf16's mantissa.
 BLOCKGEMM_DEVICE uint32_t WidenFp8(uint32_t low, uint32_t high, int i, int mantissa_bits) {
   const int shift = 7 - mantissa_bits;
@@ -152,12 +162,12 @@ struct Decoder<Packing::kMxfp8> {
 template <Packing kPacking>
 BLOCKGEMM_DEVICE uint32_t WidenFp4(const Fragment<kPacking>& fragment, int row, int j, int i) {
   const uint32_t word = fragment.Word(row, j);
+  if constexpr (kPacking == Packing::kLiftedMxfp4) return WidenLiftedE2M1(word, i);
   return IsSpread(kPacking) ? WidenSpreadE2M1(word, i) : WidenE2M1(word, i);
 }
 
 template <Packing kPacking>
-requires(kPacking == Packing::kMxfp4 ||
-         kPacking == Packing::kSpreadMxfp4) struct Decoder<kPacking> {
+requires(Blocked(kPacking) == Packing::kMxfp4) struct Decoder<kPacking> {
   static constexpr float kBf16Gain = 1.0F;
   static constexpr float kE4M3Gain = 1.0F / 64;
 
@@ -168,21 +178,16 @@ requires(kPacking == Packing::kMxfp4 ||
                           PowerOfTwoBf16x2(126) - fragment.ScaleByte(row) * InBothHalves(1 << 7));
   }
 
-  // Folds the block scale in: the eight magnitudes, negated and times 2^(6 - drop), form a table of
-  // E4M3 bytes that the codes index through one byte permute. In a second, a code's sign bit turns
-  // the lookup into zero, so that it finds the positive ones. A multiply-add then clears their
-  // signs, and spares the integer pipe, which sets the pace.
-  BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<Packing::kMxfp4>& fragment, int row, int j,
+  // Folds the block scale in: the eight magnitudes, times 2^(6 - drop), form a table of E4M3 bytes
+  // that the codes index through one byte permute.
+  BLOCKGEMM_DEVICE uint32_t E4M3(const Fragment<Packing::kLiftedMxfp4>& fragment, int row, int j,
                                  int i) const {
     const uint32_t drop = fragment.ScaleByte(row);
-    const uint32_t low = 0xECE8E080 - drop * 0x08080800;
-    const uint32_t high = 0xFCF8F4F0 - drop * 0x08080808;
-    // Always 0x40404040. As a constant it would be loaded anew for every permute.
-    const uint32_t half_signs = high >> 1 & 0x40404040;
+    const uint32_t low = 0x6C686000 - drop * 0x08080800;
+    const uint32_t high = 0x7C787470 - drop * 0x08080808;
     const uint32_t word = fragment.Word(row, j);
-    const auto half = [&](uint32_t nibbles) { return i == 0 ? nibbles : HighHalf(nibbles); };
-    return Permute(low, high, half(word & 0x77777777)) -
-           2 * Permute(half_signs, half_signs, half(word));
+    const uint32_t magnitudes = word & 0x77777777;
+    return Permute(low, high, i == 0 ? magnitudes : HighHalf(magnitudes)) | LiftedSigns(word, i);
   }
 };
 

@@ -93,8 +93,8 @@ BLOCKGEMM_HOST_DEVICE constexpr Recipe Assume(InputCase input_case, Recipe recip
 // A kernel that prepares its own tokens has versions for weight-only calls and for its weights' own
 // format of Q. MXFP4 weights meet MXFP8 activations as often as their own.
 constexpr InputCase FusedCase(Packing packing, InputCase input_case) {
-  if (packing == Packing::kMxfp4 && input_case == static_cast<InputCase>(Format::kMxfp8))
-    return input_case;
+  const bool is_for_q = packing == Packing::kMxfp4 || packing == Packing::kLiftedMxfp4;
+  if (is_for_q && input_case == static_cast<InputCase>(Format::kMxfp8)) return input_case;
   const bool foreign = input_case < InputCase::kUnquantized &&
                        PackingOf(InfoOf(static_cast<Format>(input_case))) != Blocked(packing);
   return foreign ? InputCase::kGeneral : input_case;

@@ -202,6 +202,30 @@ TEST(Ffn, ExpertsOfManyTiles) {
     subject.CheckBits(RandomFfnCall(layer, m, {.top_k = 2}, random), 1000);
 }
 
+// A tile's outputs leave during the block's next tile, which may be of any width, or the last.
+TEST(Ffn, RoundedOutputsOfBlocksThatTakeSeveralTiles) {
+  Random random(61);
+  constexpr int kExperts = 14;
+  std::vector<int32_t> ids;
+  for (int expert = 0; expert < kExperts; ++expert)
+    ids.insert(ids.end(), expert * 53 % 150 + 1, expert);
+  for (const auto& [format, inner] :
+       {std::pair(Format::kFp8Block, 384), {Format::kFp8Channel, 64}}) {
+    const TestLayer layer = RandomLayer({.format = format,
+                                         .experts = kExperts,
+                                         .k = 40,
+                                         .inner = inner,
+                                         .n = 5128,
+                                         .values = Values::kNormal,
+                                         .biases = false},
+                                        random);
+    FfnCall call =
+        RandomFfnCall(layer, std::ssize(ids), {.top_k = 1, .round_expert_outputs = true}, random);
+    call.expert_ids = ids;
+    LayerSubject(layer).CheckBits(call, 1000);
+  }
+}
+
 // The first product quantizes for the second, which starts while it still runs. Experts have from
 // one row to several tiles, K is shorter and longer than the ring, and blocks take many tiles.
 TEST(Ffn, AHandoverHasTheBitsOfSeparateProducts) {
@@ -220,7 +244,8 @@ TEST(Ffn, AHandoverHasTheBitsOfSeparateProducts) {
                                            .inner = inner,
                                            .n = 520,
                                            .recipe = recipe,
-                                           .values = Values::kNormal},
+                                           .values = Values::kNormal,
+                                           .biases = k == 40},
                                           random);
       for (const Gating function : {Gating::kSilu, Gating::kClampedSilu}) {
         const FfnOptions options{.gating = {.function = function},

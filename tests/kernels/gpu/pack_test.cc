@@ -128,13 +128,31 @@ TEST(Pack, SpreadingMovesOnlyTheBitsOfCodesAndAsDrawn) {
   }
 }
 
+TEST(Pack, LiftingMovesOnlySignsAndAsDrawn) {
+  constexpr std::array<int, 8> kPlaceOfSign = {7, 15, 23, 31, 3, 11, 19, 27};
+  Random random(3);
+  const TestWeight weight =
+      RandomWeight(ShapeOf(Format::kMxfp4, 64, 128), Values::kFullRange, random);
+  const std::vector<uint8_t> nibbles = PackOneSlab(weight, gpu::Packing::kMxfp4).blocks;
+  std::vector<uint8_t> expected = nibbles;
+  for (int byte = 0; byte < 4096; ++byte) expected[byte] &= 0x77;
+  for (int code = 0; code < 8192; ++code) {
+    const int sign = nibbles[code / 2] >> (code % 2 * 4 + 3) & 1;
+    const int place = code / 8 * 32 + kPlaceOfSign[code % 8];
+    expected[place / 8] |= sign << place % 8;
+  }
+  EXPECT_EQ(PackOneSlab(weight, gpu::Packing::kLiftedMxfp4).blocks, expected);
+}
+
 TEST(Pack, ARowIsWideOnlyPastWhatE4M3HoldsAndZeroBlocksDoNotCount) {
   TestWeight weight = WeightOf(ShapeOf(Format::kMxfp4, 1, 128),
                                [](int64_t, int64_t k) { return k < 64 ? 1.0F : 0.0F; });
-  weight.scales = {130, 119, 0, 250};
-  EXPECT_FALSE(PackOneSlab(weight, gpu::Packing::kMxfp4).wide_scales);
-  weight.scales[1] = 118;
-  EXPECT_TRUE(PackOneSlab(weight, gpu::Packing::kMxfp4).wide_scales);
+  for (const gpu::Packing packing : {gpu::Packing::kMxfp4, gpu::Packing::kLiftedMxfp4}) {
+    weight.scales = {130, 119, 0, 250};
+    EXPECT_FALSE(PackOneSlab(weight, packing).wide_scales);
+    weight.scales[1] = 118;
+    EXPECT_TRUE(PackOneSlab(weight, packing).wide_scales);
+  }
 }
 
 }  // namespace

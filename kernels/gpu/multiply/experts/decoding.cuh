@@ -2,7 +2,7 @@
 // runs the wgmma kernel's loop at the narrowest width that covers the tile's tokens.
 #pragma once
 
-#include "kernels/gpu/multiply/experts/slots.cuh"
+#include "kernels/gpu/multiply/experts/trade.cuh"
 #include "kernels/gpu/multiply/wgmma/loop.cuh"
 #include "kernels/gpu/steps/finish.cuh"
 
@@ -13,11 +13,12 @@ class DecodingConsumer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
   static constexpr int kOctets = kTokens / 8;
+  static constexpr int kStepOctets = kStep / 8;
   using Quads = float4[kOctets];
 
  public:
   BLOCKGEMM_DEVICE DecodingConsumer(const ExpertParams& params, uint8_t* shared, uint32_t warpgroup)
-      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+      : params_(params), shared_(shared), warpgroup_(warpgroup), trader_(shared) {}
 
   BLOCKGEMM_DEVICE void Run(const Slot<Config>& slot, int tokens, Ring<Config>& ring) {
     const int block = FromLane(slot.first_block, 0) + warpgroup_;
@@ -33,7 +34,7 @@ class DecodingConsumer {
     const auto finish = [&](auto finisher) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        if (octet % (kStep / 8) == 0 && octet * 8 >= tokens) break;
+        if (octet % kStepOctets == 0 && octet * 8 >= tokens) break;
         finisher.Octet(octet, {1.0F, 1.0F}, quads[octet]);
       }
     };
@@ -98,28 +99,22 @@ class DecodingConsumer {
     uint16_t* const first = static_cast<uint16_t*>(params_.finish.y) +
                             (int64_t{slot.tile.first_row + token} * inner + column);
     const float2 multipliers = {columns.multipliers.x * Gain(), columns.multipliers.y * Gain()};
+    // Unrolled, this would not fit the instruction cache.
+#pragma unroll 1
+    for (int done = 0; done < tokens; done += kStep) {
+      float4 both[kStepOctets];  // Two gates and their ups.
+      OutputsFrom<0>(done / 8, quads, multipliers, columns.bias, both);
 #pragma unroll
-    for (int octet = 0; octet < kOctets; octet += 2) {
-      if (octet * 8 >= tokens) break;
-      float4 both[2];  // Two gates and their ups.
+      for (int i = 0; halves && i < kStepOctets; i += 2) Trade(has_ups, both[i], both[i + 1]);
+      uint32_t gated[kStepOctets];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float4& sums = quads[octet + i];
-        both[i] = {fmaf(sums.x, multipliers.x, columns.bias.x),
-                   fmaf(sums.y, multipliers.x, columns.bias.x),
-                   fmaf(sums.z, multipliers.y, columns.bias.y),
-                   fmaf(sums.w, multipliers.y, columns.bias.y)};
-      }
-      if (halves) Trade(has_ups, both[0], both[1]);
-      uint32_t gated[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kStepOctets; ++i) {
         gated[i] = PackBf16x2(params_.gate.OfSigmoidForm(both[i].x, both[i].z),
                               params_.gate.OfSigmoidForm(both[i].y, both[i].w));
       }
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = (octet + i) * 8;
+      for (int i = 0; i < kStepOctets; ++i) {
+        const int row = done + i * 8;
         uint16_t* const place = Advance(first, row, inner * 2);
         StoreIf(halves && row < left, place, gated[i]);
         StoreHalfIf(!halves && row < left, place, gated[i]);
@@ -128,15 +123,27 @@ class DecodingConsumer {
     }
   }
 
-  // Leaves the gates' warpgroup with the even tokens, and the ups' with the odd ones. With two
-  // buffers in turn, one barrier also tells that the other has read the one before.
+  // Of a step's tokens from `octet` on. Registers cannot be indexed, so each step has its own code.
+  template <int kOctet>
+  BLOCKGEMM_DEVICE static void OutputsFrom(int octet, const Quads& quads, const float2& multipliers,
+                                           const float2& bias, float4 (&y)[kStepOctets]) {
+    if constexpr (kOctet + kStepOctets < kOctets) {
+      if (octet > kOctet)
+        return OutputsFrom<kOctet + kStepOctets>(octet, quads, multipliers, bias, y);
+    }
+#pragma unroll
+    for (int i = 0; i < kStepOctets; ++i) {
+      const float4& sums = quads[kOctet + i];
+      y[i] = {fmaf(sums.x, multipliers.x, bias.x), fmaf(sums.y, multipliers.x, bias.x),
+              fmaf(sums.z, multipliers.y, bias.y), fmaf(sums.w, multipliers.y, bias.y)};
+    }
+  }
+
+  // Leaves the gates' warpgroup with the even tokens, and the ups' with the odd ones.
   BLOCKGEMM_DEVICE void Trade(bool has_ups, float4& a, float4& b) {
-    float4* const buffer = reinterpret_cast<float4*>(shared_ + Config::kLayout.exchange) +
-                           turn_ * Config::kConsumers * kWarpgroup;
-    turn_ ^= 1;
-    buffer[threadIdx.x] = has_ups ? float4{a.x, a.z, b.x, b.z} : float4{a.y, a.w, b.y, b.w};
-    SyncThreads(kWarpgroupBarrier + warpgroup_ / 2, 2 * kWarpgroup);
-    const float4 got = buffer[threadIdx.x ^ kWarpgroup];
+    const float4 got =
+        trader_.Trade(has_ups ? float4{a.x, a.z, b.x, b.z} : float4{a.y, a.w, b.y, b.w},
+                      warpgroup_ / 2, 2 * kWarpgroup);
     a = has_ups ? float4{got.x, got.y, a.y, a.w} : float4{a.x, a.z, got.x, got.y};
     b = has_ups ? float4{got.z, got.w, b.y, b.w} : float4{b.x, b.z, got.z, got.w};
   }
@@ -144,7 +151,7 @@ class DecodingConsumer {
   const ExpertParams& params_;
   uint8_t* shared_;
   uint32_t warpgroup_;
-  int turn_ = 0;
+  Trader<Config, float4> trader_;
 };
 
 }  // namespace blockgemm::gpu

@@ -15,11 +15,11 @@ constexpr int kReservedBytes = 1024;  // What the system takes of each block's s
 // Past this many tiles of K, a fourth stage is worth more than room to stage the outputs.
 constexpr int kMostStagedKTiles = 16;
 
-// Weight-only MXFP4 and all NVFP4 are spread, which a Problem does not say.
+// FP4 is lifted or spread, which a Problem does not say.
 Packing PackingFor(Packing packing, Unit unit) {
-  if (unit != Unit::kBf16) return packing;
-  if (packing == Packing::kMxfp4) return Packing::kSpreadMxfp4;
-  return packing == Packing::kNvfp4 ? Packing::kSpreadNvfp4 : packing;
+  if (packing == Packing::kNvfp4) return Packing::kSpreadNvfp4;
+  if (packing != Packing::kMxfp4) return packing;
+  return unit == Unit::kBf16 ? Packing::kSpreadMxfp4 : Packing::kLiftedMxfp4;
 }
 
 WgmmaShared RingOf(const Variant& variant, Packing packing) {

@@ -1,6 +1,6 @@
 add_host_sources(cost.cc family.cc)
 add_kernels(sm_90a
-  "ExpertsKernel<Packing::kMxfp4, Unit::kE4M3>"
+  "ExpertsKernel<Packing::kLiftedMxfp4, Unit::kE4M3>"
   "ExpertsKernel<Packing::kFp8Block, Unit::kE4M3>"
   "ExpertsKernel<Packing::kFp8, Unit::kE4M3>"
   "ExpertsKernel<Packing::kInt4, Unit::kBf16>"

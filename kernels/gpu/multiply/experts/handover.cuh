@@ -2,7 +2,7 @@
 // of each token, which are one block of fp8_block, and one line of operands.cuh's E4M3 tiles.
 #pragma once
 
-#include "kernels/gpu/multiply/experts/slots.cuh"
+#include "kernels/gpu/multiply/experts/trade.cuh"
 #include "kernels/gpu/steps/prepare.cuh"
 
 namespace blockgemm::gpu {
@@ -16,7 +16,7 @@ template <typename Config>
 class HandoverWriter {
  public:
   BLOCKGEMM_DEVICE HandoverWriter(const Handover& handover, uint8_t* shared)
-      : handover_(handover), shared_(shared) {}
+      : handover_(handover), trader_(shared) {}
 
   // The lane's tokens are `token` and the eighth after it. It has both of their chunks, or else the
   // other warpgroup has one, and the second of `gated` is zeros.
@@ -57,22 +57,11 @@ class HandoverWriter {
     }
     uint32_t both =
         kLarger(Permute(pairs[0], pairs[1], 0x5410), Permute(pairs[0], pairs[1], 0x7632));
-    if (!has_both) both = kLarger(both, Trade(both));
+    if (!has_both) both = kLarger(both, trader_.Trade(both, threadIdx.x / kLanes % 4, 2 * kLanes));
 #pragma unroll
     for (int lanes = 1; lanes < 4; lanes *= 2)
       both = kLarger(both, BitsOf(FromLaneXor(FloatFromBits(both), lanes)));
     return both;
-  }
-
-  // With the same lane of the other warpgroup. With two buffers in turn, one barrier also tells
-  // that the other has read the one before.
-  BLOCKGEMM_DEVICE uint32_t Trade(uint32_t own) {
-    uint32_t* const buffer =
-        reinterpret_cast<uint32_t*>(shared_ + Config::kLayout.exchange) + turn_ * 2 * kWarpgroup;
-    turn_ ^= 1;
-    buffer[threadIdx.x] = own;
-    SyncThreads(kWarpgroupBarrier + threadIdx.x / kLanes % 4, 2 * kLanes);
-    return buffer[threadIdx.x ^ kWarpgroup];
   }
 
   // A unit of 16 bytes holds four values of every 32: half from each chunk.
@@ -100,8 +89,7 @@ class HandoverWriter {
   }
 
   const Handover& handover_;
-  uint8_t* shared_;
-  int turn_ = 0;
+  Trader<Config, uint32_t> trader_;
 };
 
 }  // namespace blockgemm::gpu

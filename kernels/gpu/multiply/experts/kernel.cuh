@@ -20,7 +20,7 @@ template <typename Config>
 BLOCKGEMM_DEVICE void InitExpertBarriers(uint8_t* shared, int warp) {
   if (warp >= kMaxStages || !ElectLane()) return;
   const uint32_t full = SharedAddress(shared) + warp * 8;
-  InitBarrier(full, ExpertProducer<Config>::kArrivals);
+  InitBarrier(full, TileLoader<Config>::kArrivals);
   InitBarrier(full + kMaxStages * 8, Config::kConsumers * kWarpgroup);
   InitBarrier(full + ExpertShared::kSlotBarriers, Config::kConsumers * kWarpgroup);
   PublishBarriers();
@@ -33,7 +33,7 @@ BLOCKGEMM_DEVICE void ConsumeTiles(const ExpertParams& params, uint8_t* shared,
       consumer(params, shared, warpgroup);
   Ring<Config> ring(shared, params.stages);
 #pragma unroll 1
-  for (Slots<Config> slots(shared);; slots.Advance()) {
+  for (Slots<Config> slots(shared);; slots = slots.Next()) {
     ring.WaitUntilFull();
     const int tokens = FromLane(slots.current().tile.tokens, 0);
     if (tokens <= 0) break;

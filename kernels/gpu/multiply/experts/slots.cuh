@@ -39,6 +39,12 @@ struct Slot {
   float bias[Config::kRows];
 };
 
+// fp8_block has all its scales in its blocks.
+template <typename Config>
+BLOCKGEMM_DEVICE bool HasColumnFactors(const ExpertParams& params) {
+  return !Config::kFloatScale || params.finish.bias != nullptr;
+}
+
 // Where the weight has the gate's rows first and up's after them, their blocks are taken in turn,
 // so that a tile has both operands of its results.
 BLOCKGEMM_DEVICE int RowBlock(const ExpertParams& params, int index) {
@@ -55,16 +61,18 @@ class Slots {
   BLOCKGEMM_DEVICE explicit Slots(uint8_t* shared) : shared_(shared) {}
 
   BLOCKGEMM_DEVICE Slot<Config>& current() const {
-    return reinterpret_cast<Slot<Config>*>(shared_ + Config::kLayout.slots)[index_];
+    return reinterpret_cast<Slot<Config>*>(shared_ + ExpertShared::kFirstSlot)[index_];
   }
   BLOCKGEMM_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), lap_ ^ 1); }
   BLOCKGEMM_DEVICE void WaitUntilFinished() const { WaitForPhase(empty(), lap_); }
   BLOCKGEMM_DEVICE void Release() const { Arrive(empty()); }
 
-  BLOCKGEMM_DEVICE void Advance() {
-    if (++index_ < ExpertShared::kSlots) return;
-    index_ = 0;
-    lap_ ^= 1;
+  BLOCKGEMM_DEVICE Slots Next() const {
+    Slots next = *this;
+    const bool wraps = index_ == ExpertShared::kSlots - 1;
+    next.index_ = wraps ? 0 : index_ + 1;
+    next.lap_ ^= int{wraps};
+    return next;
   }
 
   BLOCKGEMM_DEVICE Slots Previous() const {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/gpu/multiply/experts/handover.cuh"
+#include "kernels/gpu/multiply/experts/staged.cuh"
 #include "kernels/gpu/steps/finish.cuh"
 #include "kernels/gpu/steps/gate.cuh"
 
@@ -23,7 +24,8 @@ class SwappedConsumer {
       : params_(params),
         shared_(shared),
         warpgroup_(warpgroup),
-        handover_(params.handover, shared) {}
+        handover_(params.handover, shared),
+        staged_(params, shared) {}
 
   BLOCKGEMM_DEVICE void Run(const Slot<Config>& slot, int tokens, Ring<Config>& ring) {
     const bool wide = tokens > kBlockRows;
@@ -40,85 +42,123 @@ class SwappedConsumer {
       finish(first_chunk_, sums[0]);
       if (wide) finish(1, sums[1]);
     };
+    for_each_chunk([&](int chunk, ChunkSums& own) { ApplyFactors(slot, chunk, own); });
     if (params_.gates) {
       FinishGated(slot, wide, sums);
     } else if (params_.staged != 0) {
-      WaitUntilStoresAreRead();
-      __syncwarp();
-      for_each_chunk([&](int chunk, const auto& own) { Stage(slot, chunk, own); });
-      StoreStaged(slot, wide ? 2 : 1);
+      staged_.WaitUntilFree();
+      Stage(0, sums[0]);
+      if (wide) Stage(1, sums[1]);
+      staged_.Schedule(slot.tile, first_token_,
+                       slot.first_block * kBlockRows + first_chunk_ * kChunkRows,
+                       wide ? 2 * kChunkRows : kChunkRows);
     } else {
-      for_each_chunk([&](int chunk, const auto& own) { Store(slot, chunk, own); });
+      for_each_chunk([&](int chunk, const ChunkSums& own) { Store(slot, chunk, own); });
     }
   }
 
-  BLOCKGEMM_DEVICE void Drain() const { WaitForOwnStores(); }
+  BLOCKGEMM_DEVICE void Drain() { staged_.Drain(); }
 
  private:
   using ChunkSums = float[kChunkSums];
 
+  // What the loop needs of a stage.
+  struct Fetched {
+    uint32_t a;  // The descriptors of this warpgroup's operands.
+    uint32_t b;
+    float2 token_scales = {1.0F, 1.0F};
+    float2 block_scales[2] = {{1.0F, 1.0F}, {1.0F, 1.0F}};  // Of each chunk.
+  };
+
   // This lane's two tokens, for `half` 0 and 1.
   BLOCKGEMM_DEVICE int Token(int half) const { return first_token_ + Lane() / 4 + half * 8; }
 
-  // One warpgroup adds its fresh sums to float32 while the tensor cores work for the other.
   template <int kChunks>
-  BLOCKGEMM_DEVICE void Multiply(Ring<Config>& ring, Sums& sums) const {
+  BLOCKGEMM_DEVICE Fetched Fetch(const Ring<Config>& ring) const {
     constexpr WgmmaShared kShared = Config::kShared;
-    const uint32_t first_stage = SharedAddress(shared_) + kShared.first_stage;
-    const uint32_t a =
-        OperandDescriptor(first_stage + (kChunks == 2 ? warpgroup_ : 0) * kBlockRows * 128);
-    const uint32_t b = OperandDescriptor(first_stage + kShared.blocks +
-                                         (kChunks == 2 ? 0 : warpgroup_) * kChunkRows * 128);
+    const uint32_t own_tokens = kChunks == 2 ? warpgroup_ * kBlockRows : 0;
+    const uint32_t own_chunk = kChunks == 2 ? 0 : warpgroup_;
+    const uint32_t stage = OperandDescriptor(SharedAddress(ring.stage()));
+    Fetched fetched{stage + own_tokens * 128 / 16,
+                    stage + (kShared.blocks + own_chunk * kChunkRows * 128) / 16};
+    ring.WaitUntilFull();
+    if constexpr (Config::kFloatScale) {
+      const auto* x = reinterpret_cast<const float*>(ring.stage() + kShared.x_scales);
+      const auto* w = reinterpret_cast<const float2*>(ring.stage() + kShared.weight_scales);
+      fetched.token_scales = {x[Token(0)], x[Token(1)]};
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        fetched.block_scales[chunk] = w[own_chunk + chunk];
+    }
+    return fetched;
+  }
+
+  // One warpgroup adds its fresh sums to float32 while the tensor cores work for the other. That
+  // leaves no time to spare, so all else is done while its own instructions run.
+  template <int kChunks>
+  BLOCKGEMM_DEVICE void Multiply(Ring<Config>& ring, Sums& sums) {
+    const int k_tiles = params_.prepare.k_tiles;
     ChunkSums fresh = {};
+    Fetched fetched = Fetch<kChunks>(ring);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < params_.prepare.k_tiles; ++k_tile, ring = ring.Next()) {
-      const uint32_t stage = ring.index() * (kShared.stage_bytes / 16);
-      ring.WaitUntilFull();
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring = ring.Next()) {
+      const auto fetch_next = [&] {
+        if (k_tile + 1 < k_tiles) fetched = Fetch<kChunks>(ring.Next());
+      };
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint64_t own_a = kSwizzledRows | (a + stage);
-        const uint64_t own_b = kSwizzledRows | (b + stage + chunk * kChunkRows * 128 / 16);
+        const uint64_t a = kSwizzledRows | fetched.a;
+        const uint64_t b = kSwizzledRows | (fetched.b + chunk * kChunkRows * 128 / 16);
         Pin(fresh);
         BeginWgmmas();
-        Wgmma<Unit::kE4M3, false>(fresh, own_a, own_b);
+        Wgmma<Unit::kE4M3, false>(fresh, a, b);
 #pragma unroll
         for (int step = 1; step < 4; ++step)
-          Wgmma<Unit::kE4M3, true>(fresh, own_a + step * 2, own_b + step * 2);
+          Wgmma<Unit::kE4M3, true>(fresh, a + step * 2, b + step * 2);
         CommitWgmmas();
-        float scales[4] = {1.0F, 1.0F, 1.0F, 1.0F};  // [block of the chunk][token]
-        if constexpr (Config::kFloatScale) {
-          const float* x =
-              reinterpret_cast<const float*>(ring.stage() + kShared.x_scales) + Token(0);
-          const float2 w = reinterpret_cast<const float2*>(
-              ring.stage() + kShared.weight_scales)[kChunks == 2 ? chunk : warpgroup_];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) scales[i] = x[i % 2 * 8] * (i < 2 ? w.x : w.y);
-          Pin(scales);
-        }
+        const float2 w = fetched.block_scales[chunk];
+        const float2 x = fetched.token_scales;
+        float products[4] = {w.x * x.x, w.x * x.y, w.y * x.x, w.y * x.y};
+        if constexpr (Config::kFloatScale) Pin(products);
+        if (chunk == 0) staged_.StoreDue(k_tile);
+        if (chunk == 1) fetch_next();
         WaitForWgmmas<0>();
         Pin(fresh);
         if (chunk == kChunks - 1) Arrive(ring.empty());
+        // A narrow tile is bound by memory, and must not hold a stage while it waits for the next.
+        if (kChunks == 1) fetch_next();
 #pragma unroll
         for (int i = 0; i < kChunkSums; ++i) {
-          sums[chunk][i] = fmaf(fresh[i], scales[i / 32 * 2 + i / 2 % 2], sums[chunk][i]);
+          sums[chunk][i] = fmaf(fresh[i], products[i / 32 * 2 + i / 2 % 2], sums[chunk][i]);
         }
       }
     }
   }
 
-  // Of every strip of 16 rows a lane has four adjacent ones. Gives them for both its tokens.
-  BLOCKGEMM_DEVICE void FinishStrip(const Slot<Config>& slot, int chunk, const ChunkSums& sums,
-                                    int strip, float4 (&y)[2]) const {
-    const int four = (chunk * kStrips + strip) * 4 + Lane() % 4;
-    const float4 columns = reinterpret_cast<const float4*>(slot.column_multipliers)[four];
-    const float4 bias = reinterpret_cast<const float4*>(slot.bias)[four];
+  // Of every strip of 16 rows a lane has four adjacent ones. Gives where the i-th is among the
+  // sums.
+  BLOCKGEMM_DEVICE static constexpr int IndexOf(int strip, int half, int i) {
+    return strip * 8 + i % 2 * 4 + half * 2 + i / 2;
+  }
+
+  BLOCKGEMM_DEVICE static float4 Four(const ChunkSums& y, int strip, int half) {
+    return {y[IndexOf(strip, half, 0)], y[IndexOf(strip, half, 1)], y[IndexOf(strip, half, 2)],
+            y[IndexOf(strip, half, 3)]};
+  }
+
+  // Turns sums into outputs. Leaving out a bias of zero can change only the sign of a zero.
+  BLOCKGEMM_DEVICE void ApplyFactors(const Slot<Config>& slot, int chunk, ChunkSums& sums) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float row = slot.row_multipliers[Token(half)];
-      const float* even = sums + strip * 8 + half * 2;
-      const float* odd = even + 4;
-      y[half] = {Scaled(even[0], row, columns.x, bias.x), Scaled(odd[0], row, columns.y, bias.y),
-                 Scaled(even[1], row, columns.z, bias.z), Scaled(odd[1], row, columns.w, bias.w)};
+    for (int i = 0; i < kChunkSums; ++i) sums[i] *= slot.row_multipliers[Token(i / 2 % 2)];
+    if (!HasColumnFactors<Config>(params_)) return;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int first = chunk * kChunkRows + strip * kWarpRows + Lane() % 4 * 4;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& sum = sums[IndexOf(strip, i / 4, i % 4)];
+        sum = fmaf(sum, slot.column_multipliers[first + i % 4], slot.bias[first + i % 4]);
+      }
     }
   }
 
@@ -126,68 +166,43 @@ class SwappedConsumer {
     return {PackBf16x2(y.x, y.y), PackBf16x2(y.z, y.w)};
   }
 
-  BLOCKGEMM_DEVICE void Store(const Slot<Config>& slot, int chunk, const ChunkSums& sums) const {
+  BLOCKGEMM_DEVICE void Store(const Slot<Config>& slot, int chunk, const ChunkSums& y) const {
     const FinishParams& finish = params_.finish;
     const TokenTile tile = slot.tile;
     const int column = slot.first_block * kBlockRows + chunk * kChunkRows + Lane() % 4 * 4;
     const int64_t first = (int64_t{tile.first_row + Token(0)} * finish.n + column) / 4;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      float4 y[2];
-      FinishStrip(slot, chunk, sums, strip, y);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (Token(half) >= tile.tokens || column + strip * kWarpRows >= finish.n) continue;
         const int64_t index = first + half * 2 * finish.n + strip * 4;
         if (finish.output_case == OutputCase::kF32) {
-          static_cast<float4*>(finish.y)[index] = y[half];
+          static_cast<float4*>(finish.y)[index] = Four(y, strip, half);
         } else {
-          static_cast<uint2*>(finish.y)[index] = InBf16(y[half]);
+          static_cast<uint2*>(finish.y)[index] = InBf16(Four(y, strip, half));
         }
       }
     }
   }
 
-  // With a short K the stores would take as long as the sums. So each warp leaves its 16 tokens in
-  // shared memory, from where they go out while it multiplies the next tile.
-  BLOCKGEMM_DEVICE uint8_t* StagedRow(int row) const {
-    return shared_ + params_.staged +
-           (threadIdx.x / kLanes * kWarpRows + row) * ExpertShared::kStagedPitch;
-  }
-
-  BLOCKGEMM_DEVICE void Stage(const Slot<Config>& slot, int chunk, const ChunkSums& sums) const {
-    uint8_t* const first = StagedRow(Lane() / 4) + (chunk * kChunkRows + Lane() % 4 * 4) * 2;
+  BLOCKGEMM_DEVICE void Stage(int own_chunk, const ChunkSums& y) const {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      float4 y[2];
-      FinishStrip(slot, chunk, sums, strip, y);
+    for (int half = 0; half < 2; ++half) {
+      uint16_t* const first =
+          staged_.Row(Lane() / 4 + half * 8) + own_chunk * kChunkRows + Lane() % 4 * 4;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        reinterpret_cast<uint2*>(first + half * 8 * ExpertShared::kStagedPitch)[strip * 4] =
-            InBf16(y[half]);
-      }
+      for (int strip = 0; strip < kStrips; ++strip)
+        *reinterpret_cast<uint2*>(first + strip * kWarpRows) = InBf16(Four(y, strip, half));
     }
   }
 
-  BLOCKGEMM_DEVICE void StoreStaged(const Slot<Config>& slot, int chunks) const {
-    PublishToWgmma();
-    __syncwarp();
-    const int n = params_.finish.n;
-    const int token = first_token_ + Lane();
-    const int column = slot.first_block * kBlockRows + first_chunk_ * kChunkRows;
-    if (Lane() >= kWarpRows || token >= slot.tile.tokens || column >= n) return;
-    StartBulkStore(static_cast<uint16_t*>(params_.finish.y) +
-                       (int64_t{slot.tile.first_row + token} * n + column),
-                   SharedAddress(StagedRow(Lane())) + first_chunk_ * kChunkRows * 2,
-                   min(chunks * kChunkRows, n - column) * 2);
-  }
-
   // The gating takes as long as several tiles of K, so the usual one has code of its own.
-  BLOCKGEMM_DEVICE void FinishGated(const Slot<Config>& slot, bool wide, const Sums& sums) {
+  BLOCKGEMM_DEVICE void FinishGated(const Slot<Config>& slot, bool wide, const Sums& y) {
     GatedChunk gated[2] = {};
     const auto gate_with = [&](auto gate_four) {
-      GateChunk(slot, first_chunk_, sums[0], gate_four, gated[0]);
-      if (wide) GateChunk(slot, 1, sums[1], gate_four, gated[1]);
+      GateChunk(y[0], gate_four, gated[0]);
+      if (wide) GateChunk(y[1], gate_four, gated[1]);
     };
     if (params_.is_silu) {
       gate_with([](const float4& gates, const float4& ups) { return SiluOfFour(gates, ups); });
@@ -205,17 +220,14 @@ class SwappedConsumer {
   // In halves, a chunk's first block has the gates and its second their ups. Interleaved, a lane's
   // four rows are two gates, each with its up.
   template <typename GateOfFour>
-  BLOCKGEMM_DEVICE void GateChunk(const Slot<Config>& slot, int chunk, const ChunkSums& sums,
-                                  GateOfFour gate_four, GatedChunk& gated) const {
+  BLOCKGEMM_DEVICE static void GateChunk(const ChunkSums& y, GateOfFour gate_four,
+                                         GatedChunk& gated) {
 #pragma unroll
     for (int strip = 0; strip < kStrips / 2; ++strip) {
-      float4 lows[2];
-      float4 highs[2];
-      FinishStrip(slot, chunk, sums, strip, lows);
-      FinishStrip(slot, chunk, sums, strip + kStrips / 2, highs);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        gated.fours[half][strip] = gate_four(lows[half], highs[half]);
+        gated.fours[half][strip] =
+            gate_four(Four(y, strip, half), Four(y, strip + kStrips / 2, half));
     }
   }
 
@@ -246,6 +258,7 @@ class SwappedConsumer {
   uint8_t* shared_;
   uint32_t warpgroup_;
   HandoverWriter<Config> handover_;
+  StagedRows staged_;
   int first_token_;  // Of this warp.
   int first_chunk_;
 };

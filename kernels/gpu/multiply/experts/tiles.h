@@ -18,12 +18,14 @@ struct ExpertTile {
   BLOCKGEMM_HOST_DEVICE constexpr int rows() const { return blocks * kBlockRows; }
   BLOCKGEMM_HOST_DEVICE constexpr int consumers() const { return swapped ? 2 : blocks; }
   BLOCKGEMM_HOST_DEVICE constexpr int threads() const { return (consumers() + 1) * kWarpgroup; }
+  // What a consumer thread swaps at once with one of another warpgroup.
+  BLOCKGEMM_HOST_DEVICE constexpr int traded_bytes() const { return swapped ? 4 : 16; }
 
   // As the wgmma kernel's loop knows it, when it has `width` tokens.
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaTile AtWidth(int width) const {
     return {.row_groups = blocks,
             .tokens = width,
-            .chunks = swapped || width > 128 ? 2 : 1,
+            .chunks = swapped || width > 160 ? 2 : 1,
             .swapped = swapped};
   }
 };
@@ -38,31 +40,30 @@ inline constexpr std::array<ExpertTile, 4> kExpertTiles = {{
 constexpr bool IsCompiled(const ExpertTile& tile, Packing packing, Unit unit) {
   if (LayoutOf(packing).swizzled) return tile.swapped && unit == Unit::kE4M3;
   if (tile.swapped) return false;
-  return unit == Unit::kBf16 ? IsSpread(packing) || IsInt4(packing) : packing == Packing::kMxfp4;
+  return unit == Unit::kBf16 ? IsSpread(packing) || IsInt4(packing)
+                             : packing == Packing::kLiftedMxfp4;
 }
 
 // Shared memory of a block, in bytes:
 //
-//   [barriers][the tokens' lines][slots][exchange][stage][stage]...[staged outputs]
+//   [barriers][slots][exchange][stage][stage]...[staged outputs]
 struct ExpertShared {
   static constexpr int kSlots = 3;
   static constexpr int kSlotBarriers = 2 * kMaxStages * 8;
-  static constexpr int kLines = 256;
+  static constexpr int kFirstSlot = 256;
   // The spare 32 bytes put the four tokens that half a warp writes into different banks.
   static constexpr int kStagedPitch = 256 * 2 + 32;
   static constexpr int kStagedBytes = 128 * kStagedPitch;
 
   BLOCKGEMM_HOST_DEVICE constexpr ExpertShared(const ExpertTile& tile, Packing packing, Unit unit)
       : slot_bytes(32 + (tile.tokens + 2 * tile.rows()) * 4),
-        slots(kLines + CeilDiv(tile.tokens, 64) * 64 * 4),
-        exchange(slots + kSlots * slot_bytes),
+        exchange(kFirstSlot + kSlots * slot_bytes),
         ring(tile.AtWidth(tile.tokens), packing, unit) {
-    const int exchange_bytes = 2 * tile.consumers() * kWarpgroup * (tile.swapped ? 4 : 16);
+    const int exchange_bytes = 2 * tile.consumers() * kWarpgroup * tile.traded_bytes();
     ring.first_stage = WgmmaShared::Align(exchange + exchange_bytes);
   }
 
   int slot_bytes;
-  int slots;
   int exchange;
   WgmmaShared ring;
 };

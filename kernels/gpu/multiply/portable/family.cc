@@ -72,7 +72,7 @@ class Portable final : public Family {
 
   const void* Kernel(const Variant& variant, Packing packing, InputCase input_case) const override {
     return ForPacking(packing, [&]<Packing kPacking>() -> const void* {
-      if constexpr (IsPlain(kPacking) ? kHasCublasLt : kHasWgmma || !IsSpread(kPacking)) {
+      if constexpr (IsPlain(kPacking) ? kHasCublasLt : kHasWgmma || !IsOnlyForHopper(kPacking)) {
         return PortableKernel<kPacking>(variant.tile, input_case);
       }
       return nullptr;
