@@ -119,7 +119,7 @@ BLOCKGEMM_DEVICE uint32_t LiftedSigns(uint32_t word, int i) { return word << (4 
 BLOCKGEMM_DEVICE uint32_t WidenLiftedE2M1(uint32_t word, int i) {
   const uint32_t signs = Permute(LiftedSigns(word, 0), LiftedSigns(word, 1), 0x4400 + i * 0x1111);
   const uint32_t placed = i < 2 ? word << (6 - 4 * i) : word >> (4 * i - 6);
-  return signs ^ ((signs ^ placed) & InBothHalves(0x01C0));
+  return SelectBits(InBothHalves(0x01C0), placed, signs);
 }
 
 // Byte i of each word, sign-extended and shifted up to bf16's mantissa.
