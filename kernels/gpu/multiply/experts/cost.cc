@@ -14,12 +14,14 @@ constexpr double kStart = 5000;
 constexpr double kMemoryRate = 3100;
 constexpr double kBetweenTiles = 500;
 // Of one 64-row block and tile of K.
-constexpr double kBf16PerToken = 2.85;
-constexpr double kFp8PerToken = 1.8;
-constexpr double kDecode = 120;
-// What the tensor cores' work does not hide, with four consumers to a multiprocessor and with two.
-constexpr double kExposedDecode = 40;
-constexpr double kExposedDecodeOfTwo = 55;
+constexpr double kSwappedPerToken = 1.8;
+constexpr double kTensorPerTokenByte = 1.15;
+// Decoding, and what of it the tensor cores' work does not hide. Two consumers to a multiprocessor
+// fill fewer of each other's waits than four.
+constexpr double kDecodePerByte = 65;
+constexpr double kDecodePerByteOfTwo = 130;
+constexpr double kExposedDecode = 80;
+constexpr double kExposedDecodeOfTwo = 150;
 constexpr double kLatency = 250;
 
 // With other families a layer prepares X for every route, and gates in a pass of its own. Their
@@ -28,6 +30,14 @@ constexpr double kNetOfSavedSteps = 0.85;
 // A handover takes this family in both products, so each is credited with what it saves. A Problem
 // does not show the gating, so this assumes the usual one; dense layers seldom take both.
 constexpr double kSavedByHandover = 4000;
+
+double BlockTime(const ExpertTile& tile, Unit unit, double width) {
+  if (tile.swapped) return width * kSwappedPerToken;
+  const bool two = tile.consumers() * tile.resident <= 2;
+  return Overlap(
+      {width * SizeOf(unit) * kTensorPerTokenByte + (two ? kExposedDecodeOfTwo : kExposedDecode),
+       SizeOf(unit) * (two ? kDecodePerByteOfTwo : kDecodePerByte)});
+}
 
 }  // namespace
 
@@ -41,10 +51,7 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const double row_blocks = std::ceil(static_cast<double>(problem.shape.n) / kBlockRows);
   const double tiles = experts * token_tiles * std::ceil(row_blocks / tile.blocks);
 
-  const double tensor = width * (variant.unit == Unit::kBf16 ? kBf16PerToken : kFp8PerToken);
-  const double exposed =
-      tile.consumers() * tile.resident > 2 ? kExposedDecode : kExposedDecodeOfTwo;
-  const double block = tile.swapped ? tensor : Overlap({tensor + exposed, kDecode});
+  const double block = BlockTime(tile, variant.unit, width);
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,
                                       k_tiles * kLatency + kBetweenTiles);

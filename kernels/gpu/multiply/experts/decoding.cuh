@@ -13,7 +13,8 @@ class DecodingConsumer {
   static constexpr int kTokens = Config::kWhole.tokens;
   static constexpr int kStep = Config::kWhole.step;
   static constexpr int kOctets = kTokens / 8;
-  static constexpr int kStepOctets = kStep / 8;
+  static constexpr int kStepOctets = 2;
+  static_assert(kStep == kStepOctets * 8);
   using Quads = float4[kOctets];
 
  public:
@@ -104,8 +105,7 @@ class DecodingConsumer {
     for (int done = 0; done < tokens; done += kStep) {
       float4 both[kStepOctets];  // Two gates and their ups.
       OutputsFrom<0>(done / 8, quads, multipliers, columns.bias, both);
-#pragma unroll
-      for (int i = 0; halves && i < kStepOctets; i += 2) Trade(has_ups, both[i], both[i + 1]);
+      if (halves) Trade(has_ups, both[0], both[1]);
       uint32_t gated[kStepOctets];
 #pragma unroll
       for (int i = 0; i < kStepOctets; ++i) {

@@ -69,12 +69,11 @@ class Experts final : public Family {
     return variants;
   }
 
-  // The loop for wide MXFP4 tiles looks at a third stage before it lets go of the first.
   bool Exists(const Device& device, const Variant& variant, Packing packing) const override {
     return device.architecture == kHopper &&
            IsCompiled(kExpertTiles[variant.tile], PackingFor(packing, variant.unit),
                       variant.unit) &&
-           MostStages(device, variant, packing) >= 3;
+           MostStages(device, variant, packing) >= 2;
   }
 
   bool Supports(const Device& /*device*/, const Variant& variant,

@@ -54,8 +54,13 @@ class ExpertProducer {
  private:
   BLOCKGEMM_DEVICE int k_tiles() const { return params_.prepare.k_tiles; }
 
+  // For the first warp. Its part of the list is fetched now: any later, it would queue behind the
+  // last stage's copies.
   BLOCKGEMM_DEVICE int Claim() const {
-    return gridDim.x + FromLane(Lane() == 0 ? atomicAdd(params_.claimed, 1) : 0, 0);
+    const int work = gridDim.x + FromLane(Lane() == 0 ? atomicAdd(params_.claimed, 1) : 0, 0);
+    const int own = work / params_.row_tiles_divisor / kLanes * kLanes + Lane();
+    PrefetchToL1(params_.prepare.groups.tiles + min(own, params_.listed_tiles - 1));
+    return work;
   }
 
   // For the first warp. Work goes down N within a band of token tiles, so that the blocks which run

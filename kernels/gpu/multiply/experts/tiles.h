@@ -23,25 +23,24 @@ struct ExpertTile {
 
   // As the wgmma kernel's loop knows it, when it has `width` tokens.
   BLOCKGEMM_HOST_DEVICE constexpr WgmmaTile AtWidth(int width) const {
-    return {.row_groups = blocks,
-            .tokens = width,
-            .chunks = swapped || width > 160 ? 2 : 1,
-            .swapped = swapped};
+    return {.row_groups = blocks, .tokens = width, .chunks = swapped ? 2 : 1, .swapped = swapped};
   }
 };
 
-inline constexpr std::array<ExpertTile, 4> kExpertTiles = {{
+inline constexpr std::array<ExpertTile, 5> kExpertTiles = {{
     {.blocks = 4, .tokens = 128, .step = 64, .swapped = true},
     {.blocks = 2, .tokens = 32, .step = 16, .resident = 2},
     {.blocks = 4, .tokens = 64, .step = 16},
-    {.blocks = 2, .tokens = 192, .step = 32},
+    {.blocks = 4, .tokens = 96, .step = 16},
+    {.blocks = 2, .tokens = 176, .step = 16},  // The most whose sums fit the registers twice.
 }};
 
 constexpr bool IsCompiled(const ExpertTile& tile, Packing packing, Unit unit) {
   if (LayoutOf(packing).swizzled) return tile.swapped && unit == Unit::kE4M3;
   if (tile.swapped) return false;
-  return unit == Unit::kBf16 ? IsSpread(packing) || IsInt4(packing)
-                             : packing == Packing::kLiftedMxfp4;
+  if (unit == Unit::kBf16) return IsSpread(packing) || IsInt4(packing);
+  // Promoting takes a second set of sums, and four consumers have few registers each.
+  return packing == Packing::kLiftedMxfp4 && (tile.consumers() <= 2 || tile.tokens <= 64);
 }
 
 // Shared memory of a block, in bytes:
