@@ -5,6 +5,7 @@
 #include "kernels/gpu/multiply/experts/trade.cuh"
 #include "kernels/gpu/multiply/wgmma/loop.cuh"
 #include "kernels/gpu/steps/finish.cuh"
+#include "kernels/gpu/steps/gate.cuh"
 
 namespace blockgemm::gpu {
 
@@ -106,12 +107,11 @@ class DecodingConsumer {
       float4 both[kStepOctets];  // Two gates and their ups.
       OutputsFrom<0>(done / 8, quads, multipliers, columns.bias, both);
       if (halves) Trade(has_ups, both[0], both[1]);
-      uint32_t gated[kStepOctets];
-#pragma unroll
-      for (int i = 0; i < kStepOctets; ++i) {
-        gated[i] = PackBf16x2(params_.gate.OfSigmoidForm(both[i].x, both[i].z),
-                              params_.gate.OfSigmoidForm(both[i].y, both[i].w));
-      }
+      const float4 gates = {both[0].x, both[0].y, both[1].x, both[1].y};
+      const float4 ups = {both[0].z, both[0].w, both[1].z, both[1].w};
+      const uint2 four = params_.is_silu ? SiluOfFour(gates, ups)
+                                         : GateFour(params_.gate, /*halves=*/true, gates, ups);
+      const uint32_t gated[] = {four.x, four.y};
 #pragma unroll
       for (int i = 0; i < kStepOctets; ++i) {
         const int row = done + i * 8;
