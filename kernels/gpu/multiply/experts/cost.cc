@@ -9,7 +9,7 @@
 namespace blockgemm::gpu {
 namespace {
 
-// Nanoseconds, or bytes per nanosecond, from sweeps of blockgemm-bench-ffn on an H100.
+// Nanoseconds, or bytes per nanosecond, from sweeps of bench/layers.csv on an H100.
 constexpr double kStart = 5000;
 constexpr double kMemoryRate = 3100;
 constexpr double kBetweenTiles = 500;

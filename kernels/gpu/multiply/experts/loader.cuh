@@ -45,7 +45,7 @@ class TileLoader {
     const auto first_line = [&](uint32_t token) {
       return SourceRow(params, tile, token) * (params.prepare.k_tiles * kLinesPerTile);
     };
-    const uint32_t thread = Kept(ProducerThread());  // Else each pass's token takes a register.
+    const uint32_t thread = Kept(ProducerThread());
     first_scale_ = first_line(thread);
 #pragma unroll
     for (int pass = 0; pass < kTokens / kPassTokens; ++pass)

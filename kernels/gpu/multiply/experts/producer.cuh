@@ -32,7 +32,18 @@ class ExpertProducer {
       const TileLoader<Config> loader(params_, slot, weights, warp_);
       RequestRowMultipliers(slot);
       SyncThreads(kBarrier, kWarpgroup);  // The arrivals for weights then cover stores to the slot.
-      Load(loader, slots, first, work);
+      // Once the ring has gone round, the consumers are past the tile before.
+      const int reports_at = first ? 0 : min(params_.stages + 1, k_tiles());
+      const int last = k_tiles() - 1;
+#pragma unroll 1
+      for (int done = 0; done <= last;) {
+        // As late as hides its latency: a tile claimed early could have gone to an idle block.
+        if (done == last && warp_ == 0) work = Claim();
+        const int end = done == last ? k_tiles() : done < reports_at ? min(reports_at, last) : last;
+        loader.Request(ring_, done, end);
+        done = end;
+        if (done == reports_at) Report(slots.Previous());
+      }
     }
     ShowTheEnd();
     if (!first) Report(slots.Previous());
@@ -42,23 +53,6 @@ class ExpertProducer {
 
  private:
   BLOCKGEMM_DEVICE int k_tiles() const { return params_.prepare.k_tiles; }
-
-  // Runs the loader in stretches, and between them reports the tile before and claims the next.
-  BLOCKGEMM_DEVICE void Load(const TileLoader<Config>& loader, const Slots<Config>& slots,
-                             bool first, int& next_work) {
-    // Once the ring has gone round, the consumers are past the tile before.
-    const int reports_at = first ? 0 : min(params_.stages + 1, k_tiles());
-    const int last = k_tiles() - 1;
-#pragma unroll 1
-    for (int done = 0; done <= last;) {
-      // As late as hides its latency: a tile claimed early could have gone to an idle block.
-      if (done == last && warp_ == 0) next_work = Claim();
-      const int end = done == last ? k_tiles() : done < reports_at ? min(reports_at, last) : last;
-      loader.Request(ring_, done, end);
-      done = end;
-      if (done == reports_at) Report(slots.Previous());
-    }
-  }
 
   // For the first warp. Its part of the list is fetched now: any later, it would queue behind the
   // last stage's copies.

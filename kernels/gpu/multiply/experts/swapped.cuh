@@ -135,7 +135,8 @@ class SwappedConsumer {
     }
   }
 
-  // Of every strip of 16 rows a lane has four adjacent ones. Finds the i-th among its sums.
+  // Of every strip of 16 rows a lane has four adjacent ones. Gives where the i-th is among the
+  // sums.
   BLOCKGEMM_DEVICE static constexpr int IndexOf(int strip, int half, int i) {
     return strip * 8 + i % 2 * 4 + half * 2 + i / 2;
   }
