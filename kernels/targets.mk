@@ -15,16 +15,20 @@ KERNEL_OBJECTS := kernels/CMakeFiles/blockgemm_kernels.dir
 NATIVE_OBJECTS = kernels/gpu/CMakeFiles/blockgemm_kernels_$(1).dir
 PORTABLE_SAMPLE := $(KERNEL_OBJECTS)/gpu/PortableKernel_Packing__kMxfp4_.cu.o
 CUDA_SAMPLE := $(PORTABLE_SAMPLE) \
-  $(call NATIVE_OBJECTS,sm_90a)/WgmmaKernel_Packing__kMxfp4__Unit__kE4M3_.cu.o \
+  $(call NATIVE_OBJECTS,sm_90a)/WgmmaKernel_Packing__kLiftedMxfp4__Unit__kE4M3_.cu.o \
   $(call NATIVE_OBJECTS,sm_100)/PortableKernel_Packing__kPlainNvfp4_.cu.o \
   $(call NATIVE_OBJECTS,sm_120)/ScaledKernel_Packing__kNvfp4__Unit__kE2M1_.cu.o
 HIP_SAMPLE := $(PORTABLE_SAMPLE) $(KERNEL_OBJECTS)/gpu/steps/prepare.cu.o \
   $(KERNEL_OBJECTS)/gpu/ScaledKernel_Packing__kMxfp4__Unit__kE2M1_.cu.o
 
+# The samples are named by path, and Ninja accepts any path that it once built. `cleandead` deletes
+# what the build no longer makes, so that a renamed kernel fails here as it does in a fresh checkout.
 cross-configure: .venv/cross.installed
 	@deploy/setup.sh $(CROSS_PACKAGES)
 	cmake -B build-cross-cuda -G Ninja -DBLOCKGEMM_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=all
 	cmake -B build-cross-hip -G Ninja -C cmake/debian-hip/cache.cmake
+	ninja -C build-cross-cuda -t cleandead
+	ninja -C build-cross-hip -t cleandead
 
 cross: cross-configure
 	$(call CROSS_BUILD,cuda) self_test
