@@ -22,9 +22,17 @@ using core::Server;
 using core::Status;
 using core::Stream;
 
+// The region of an in-place call, which views of its memory keep alive.
 struct OwnRegion {
-  std::shared_ptr<Server> server;
+  explicit OwnRegion(std::shared_ptr<Server> server) : server(std::move(server)) {}
+  // A forked child shares the socket. It must neither keep the region open nor end it.
+  ~OwnRegion() {
+    if (region != nullptr && process == getpid()) region->channel().HangUp();
+  }
+
+  const std::shared_ptr<Server> server;
   std::unique_ptr<core::Region> region;
+  const pid_t process = getpid();
 };
 
 PyObject* None() { return Py_NewRef(Py_None); }
@@ -236,22 +244,21 @@ PyObject* Cancel(PyObject* handle) {
 }
 
 PyObject* OpenRegion(PyObject* handle) {
-  const auto own = std::make_shared<OwnRegion>(OwnRegion{Handle<Server>::Unwrap(handle)});
+  const auto own = std::make_shared<OwnRegion>(Handle<Server>::Unwrap(handle));
   const Patience patience = PatienceOf(Py_None);
   Check(WithoutGil([&] { return own->server->OpenRegion(0, patience, own->region); }));
   return Py_BuildValue("NN", Handle<OwnRegion>::Wrap(own), BufferOf(own, own->region->data()));
 }
 
 PyObject* CallIn(PyObject* handle, PyObject* call, PyObject* reserved, PyObject* timeout) {
-  const auto& [server, region] = *Handle<OwnRegion>::Unwrap(handle);
+  const OwnRegion& own = *Handle<OwnRegion>::Unwrap(handle);
   const CallArgument request(call);
   const size_t bytes = PyLong_AsSize_t(reserved);
   const Patience patience = PatienceOf(timeout);
   Reply reply;
-  Check(WithoutGil([&, &server = server, &region = region] {
-    return server->CallIn(*region, request.get(), bytes, patience, reply);
-  }));
-  return Py_BuildValue("Nnn", BytesOf(reply.message), reply.y.data() - region->data().data(),
+  Check(WithoutGil(
+      [&] { return own.server->CallIn(*own.region, request.get(), bytes, patience, reply); }));
+  return Py_BuildValue("Nnn", BytesOf(reply.message), reply.y.data() - own.region->data().data(),
                        std::ssize(reply.y));
 }
 

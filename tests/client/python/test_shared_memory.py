@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import time
 
@@ -11,6 +12,13 @@ pytest.importorskip("blockgemm._core", reason="built without Python's headers")
 
 W = normal(48, 64)
 X = normal(3, 64)
+
+
+def await_no_regions(server):
+    patience = time.monotonic() + 30
+    while server.metric("blockgemm_shm_regions") > 0:
+        assert time.monotonic() < patience
+        time.sleep(0.01)
 
 
 def test_calls_make_no_rpc(shm_client, server):
@@ -73,10 +81,7 @@ def test_an_idle_client_gives_its_regions_back(start_server):
         client.upload("w", W, format="mxfp4")
         for future in [client.submit("w", X) for _ in range(50)]:
             future.result()
-        patience = time.monotonic() + 30
-        while server.metric("blockgemm_shm_regions") > 0:
-            assert time.monotonic() < patience
-            time.sleep(0.01)
+        await_no_regions(server)
         assert_close(client.gemm("w", X), product(X, W, "mxfp4"))
 
 
@@ -115,3 +120,26 @@ def test_a_forked_child_connects_anew_and_leaves_its_parents_region_alone(shm_cl
     assert os.waitpid(child, 0)[1] == 0
     assert_close(shm_client.gemm("w", X), product(X, W, "mxfp4"))
     assert_close(call.run(), product(X, W, "mxfp4"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_region_goes_back_with_its_last_view_whatever_forked_children_do(start_server):
+    fork = multiprocessing.get_context("fork")
+    with start_server("--shm") as server:
+        with blockgemm.Client(server.address, shm=True) as client:
+            client.upload("w", W, format="mxfp4")
+            views = [client.in_place("w", X).run()]
+        dropper = fork.Process(target=views.clear)
+        dropper.start()
+        dropper.join()
+        assert dropper.exitcode == 0
+        assert server.metric("blockgemm_shm_regions") >= 1
+
+        bystander = fork.Process(target=time.sleep, args=[600])
+        bystander.start()
+        try:
+            views.clear()
+            await_no_regions(server)
+        finally:
+            bystander.kill()
+            bystander.join()
