@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -309,6 +310,7 @@ void AddServer(CLI::App& app, ServerFlags& flags) {
   app.add_option("--token-file", flags.token_path,
                  "Holds the token; by default $BLOCKGEMM_TOKEN does");
   app.add_flag("--tls", flags.use_tls, "Use TLS; each flag below implies it");
+  // Even with an empty value, as from an unset variable, which must not mean clear text.
   const auto add = [&](const char* flag, std::string& target, const char* help) {
     app.add_option(flag, target, help)->each([&flags](const std::string&) {
       flags.use_tls = true;
@@ -346,9 +348,9 @@ int Main(int argc, char** argv) {
   define("perf", "Measure latency and throughput under load",
          [&server](CLI::App& command) { return DefinePerf(command, server); });
   define("top", "Show the busiest weights, live", DefineTop);
-  if (const auto exit_code = ParseStrictly(app, argc, argv, {"prefix", "--prefix"})) {
-    return *exit_code;
-  }
+  const std::set<std::string> may_be_empty = {"prefix",     "--prefix",  "--tls-ca",
+                                              "--tls-cert", "--tls-key", "--tls-server-name"};
+  if (const auto exit_code = ParseStrictly(app, argc, argv, may_be_empty)) return *exit_code;
 
   CatchInterrupts();
   const absl::Status status = [&]() -> absl::Status {

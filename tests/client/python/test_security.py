@@ -134,6 +134,19 @@ def test_mutual_tls(either_path, files, port, command, host, name):
     assert "max_top_k" in command(f"{host}:{port}", *flags, "info", token=ADMIN)
 
 
+@pytest.mark.parametrize("flag", ["--tls-ca", "--tls-cert", "--tls-key", "--tls-server-name"])
+def test_an_empty_tls_flag_keeps_its_default_and_never_means_clear_text(
+    start_server, files, guarded, command, monkeypatch, flag
+):
+    monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", str(files / "ca.pem"))
+    identity = ["--tls-cert", files / "server.pem", "--tls-key", files / "server.key"]
+    with start_server(*identity) as server:
+        address = f"localhost:{server.address.rpartition(':')[2]}"
+        for empty in [flag, ""], [f"{flag}="]:
+            assert "max_top_k" in command(address, *empty, "info")
+            assert "UNAVAILABLE" in command(guarded, *empty, "info", token=ADMIN)
+
+
 def test_large_calls_under_tls_equal_those_in_clear(files, port, client):
     w, x = normal(1024, 1024), normal(700, 1024)
     client.upload("w", w, format="mxfp4")

@@ -92,7 +92,6 @@ def test_lists_and_negative_values(cli, client, tmp_path):
     assert "followed by the flag -o" in cli("gemm", "w", "x.npy", "y", "--c", "-o", fails=True)
     cli("gemm", "w", "x.npy", "y.npy", "--alpha", "-0.5")
     assert (np.load(tmp_path / "y.npy") == -16).all()
-    assert "--tls-ca: the value is empty" in cli("list", "--tls-ca", "", fails=True)
     assert cli("list", "") == cli("list")
 
 
