@@ -38,8 +38,7 @@ class RowPacker {
           ScaleAt(ScaleType::kF32, slab_.scales, run / 4);
     }
     for (int i = 0; i < kMostWords; ++i) {
-      if (i >= params_.layout.row_words) break;
-      *WordPlace(run, i) = Arranged(codes.words[i]);
+      if (i < params_.layout.row_words) *WordPlace(run, i) = Arranged(codes.words[i]);
     }
     if (run == 0 && row_ < slab_.rows) params_.multipliers[row_] = Multiplier(top);
   }
@@ -47,6 +46,7 @@ class RowPacker {
  private:
   static constexpr int kMostWords = 8;
 
+  // Loops over the words never end early, so that they unroll and the words stay in registers.
   struct Codes {
     alignas(16) uint32_t words[kMostWords];
   };
@@ -62,7 +62,7 @@ class RowPacker {
     const int vectors = params_.layout.row_words / 4;
     Codes codes = {};
     for (int i = 0; i < kMostWords / 4; ++i) {
-      if (i >= vectors || row_ >= slab_.rows) break;
+      if (i >= vectors || row_ >= slab_.rows) continue;
       const Vector vector =
           reinterpret_cast<const Vector*>(slab_.codes + row_ * slab_.pitch())[run * vectors + i];
       memcpy(codes.words + i * 4, &vector, sizeof(vector));

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kMostGateWarps* kLanes, 1)
     __syncthreads();
   }
   // The general case has no registers for more chunks, nor for reading codes, which never come.
-  constexpr int kHeld = kCase == InputCase::kGeneral ? 2 : kHeldChunks;
+  constexpr int kGeneralHeld = kForm == OperandForm::kCodes ? 1 : 2;
+  constexpr int kHeld = kCase == InputCase::kGeneral ? kGeneralHeld : kHeldChunks;
   WithPreparer<kCase, kHeld, /*kMayBeCodes=*/false>(
       prepare, prepare.x, route.row, exists, [&](auto preparer) {
         const uint32_t largest = preparer.Largest(maxima);

@@ -27,7 +27,7 @@ BLOCKGEMM_DEVICE float MultiplierOf(const PrepareParams& params, int matrix, int
 
 // A warp takes kRearrangedTiles tiles of one row, and a lane one 16-byte unit of a line, which
 // operands.cuh makes from a word of each quarter of the tile.
-__global__ void __launch_bounds__(kPrepareWarps* kLanes)
+__global__ void __launch_bounds__(kPrepareWarps* kLanes, 1)
     Rearrange(const __grid_constant__ PrepareParams params) {
   LetNextKernelStart();
   const int row = blockIdx.x * kPrepareWarps + Warp();
