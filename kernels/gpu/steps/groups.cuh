@@ -56,11 +56,6 @@ BLOCKGEMM_DEVICE TokenTile EvenTokenTile(const Groups& groups, int tile) {
   return TileOfGroup(groups, EvenGroup(groups, tile / groups.even_tiles), tile);
 }
 
-BLOCKGEMM_DEVICE TokenTile RouteTile(const Groups& groups, int route) {
-  const int expert = groups.expert_ids[route];
-  return {expert, route, expert >= 0 && expert < groups.count ? 1 : 0};
-}
-
 BLOCKGEMM_DEVICE TokenTile FindTokenTile(const Groups& groups, int tile) {
   if (groups.tiles != nullptr) return groups.tiles[tile];
   return TileOfGroup(groups, FindGroup<true>(groups, tile), tile);

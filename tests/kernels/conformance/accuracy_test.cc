@@ -1,11 +1,12 @@
 // Every format and Q against the reference, over ragged shapes and hard data.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iterator>
 #include <set>
+#include <string>
 #include <string_view>
 #include <tuple>
 #include <utility>
@@ -81,6 +82,19 @@ TEST(Small, AStackWithEveryOperand) {
   }
 }
 
+// Its warpgroups split K, and the last stage of the first tile has nothing for some of them.
+TEST(Small, ASplitBlockTakesASecondTileOnAGpu) {
+  if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
+  Random random(10);
+  const auto splits_in_block = [](const Trial& trial) {
+    return testing::Value(std::string(trial.tactic.name), testing::ContainsRegex("n64_k[24]x1"));
+  };
+  const Subject subject(
+      RandomWeight(ShapeOf(Format::kFp8Block, 8500, 640), Values::kIntegers, random));
+  subject.Check(RandomCall(subject.spec(), {.m = 2, .values = Values::kIntegers}, random),
+                Demand::kEquality, {.poisons_scratch = false, .wanted = splits_in_block});
+}
+
 TEST(Shapes, SmallerThanABlock) {
   CheckIntegers({{1, 1, 1}, {2, 3, 15}, {3, 17, 33}, {9, 7, 127}});
 }
@@ -135,6 +149,19 @@ TEST(Shapes, ABlockStreamsSeveralTilesOnAGpu) {
     const Subject subject(RandomWeight(ShapeOf(format, 34000, 1304), Values::kIntegers, random));
     for (const int64_t m : {2, 19}) {
       const CallPlan plan{.m = m, .values = Values::kIntegers};
+      subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
+    }
+  }
+}
+
+// Some warpgroups of a split then never get any of K. An odd N takes the general epilogue.
+TEST(Shapes, ABlockStreamsSeveralShortTilesOnAGpu) {
+  if (Backends().back()->device().id == "cpu") GTEST_SKIP() << "there is no GPU";
+  Random random(11);
+  for (const Format format : {Format::kNvfp4, Format::kFp8Tensor}) {
+    for (const auto [m, n, k] : {Size{1, 26001, 120}, Size{11, 26000, 384}, Size{40, 9001, 256}}) {
+      const Subject subject(RandomWeight(ShapeOf(format, n, k), Values::kIntegers, random));
+      const CallPlan plan{.m = m, .values = Values::kIntegers, .beta = 1, .bias = true};
       subject.Check(RandomCall(subject.spec(), plan, random), Demand::kEquality);
     }
   }

@@ -297,6 +297,28 @@ TEST(Ffn, AFewRoutesWithEveryGating) {
   }
 }
 
+// Blocks share out the tiles of the routes whose experts are here, in several rounds.
+TEST(Ffn, AFewRoutesAmongManyToOtherGpus) {
+  Random random(62);
+  for (const Format format : {Format::kMxfp4, Format::kFp8Block}) {
+    const TestLayer layer = RandomLayer({.format = format,
+                                         .experts = 3,
+                                         .k = 648,
+                                         .inner = 640,
+                                         .n = 2900,
+                                         .values = Values::kNormal},
+                                        random);
+    const LayerSubject subject(layer);
+    const std::vector<int> patterns[] = {{}, {39}, {0, 31, 32}, {1, 2, 3, 17, 30, 33, 38}};
+    for (const std::vector<int>& present : patterns) {
+      FfnCall call = RandomFfnCall(layer, 5, TopK(8), random);
+      std::ranges::fill(call.expert_ids, -1);
+      for (const int route : present) call.expert_ids[route] = route % 3;
+      subject.CheckBits(call, 1000);
+    }
+  }
+}
+
 // Without a Q, an intermediate that rounds the other way is off by 2^-8, and few do.
 TEST(Ffn, NormalDataIsCloseToFloat64) {
   Random random(45);

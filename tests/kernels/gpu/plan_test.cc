@@ -103,6 +103,29 @@ TEST(Plan, AWideMxfp4TileHasThreeStages) {
   EXPECT_GT(wide, 0);
 }
 
+// Its partial sums cannot take the ring's place, which the next tile is already filling.
+TEST(Plan, APersistentSplitBlockHasRoomForItsSumsBesideARing) {
+  int persistent = 0;
+  for (const int64_t k : {128, 4096, 12288, 45056, 65536}) {
+    for (const WeightShape& shape : EveryKind(40000, k)) {
+      const Problem problem = ProblemFor(shape, 8);
+      for (const Tactic& tactic : gpu::Tactics(Hopper(), problem)) {
+        const gpu::Variant& variant = gpu::Variants()[tactic.id];
+        if (tactic.family != "wgmma" || variant.parts == 1) continue;
+        const gpu::WgmmaSchedule schedule(Hopper(), variant, problem, {});
+        if (!schedule.persistent) continue;
+        const gpu::WgmmaShared shared(gpu::kWgmmaTiles[variant.tile],
+                                      gpu::PackingOn(Hopper(), shape), variant.unit);
+        EXPECT_GE(schedule.stages, 2) << variant.name;
+        EXPECT_GE(schedule.partial_sums, shared.first_stage + schedule.stages * shared.stage_bytes);
+        EXPECT_LE(schedule.shared_bytes, Hopper().shared_bytes_per_block) << variant.name;
+        ++persistent;
+      }
+    }
+  }
+  EXPECT_GT(persistent, 0);
+}
+
 TEST(Plan, ALayerLeavesAFewRoutesUnsortedUnlessItMeasuresTheCall) {
   for (const WeightShape& shape : EveryKind(4096, 2048, 64)) {
     Problem problem = ProblemFor(shape, 8);

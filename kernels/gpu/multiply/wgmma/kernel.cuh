@@ -16,8 +16,8 @@
 // weights as B, which leaves a lane two tokens.
 //
 // K can be split over a block's warpgroups and over a cluster's blocks, part p taking every
-// parts-th tile. The parts then meet in shared memory and are added in order. Without a split the
-// block is persistent, and the next tile's loads overlap this one's stores.
+// parts-th tile. The parts then meet in shared memory and are added in order. A block that has all
+// of K is usually persistent, and the next tile's loads overlap this one's stores.
 //
 // A fused tile needs no prepare launch: resident.cuh has its tokens.
 #pragma once
@@ -65,17 +65,23 @@ class Consumer {
     // Even without a tile: the next kernel takes the end of this one for the end of both.
     if constexpr (Config::kTile.fused) WaitForPreviousKernel();
     int turn = 0;
+    int last_token_tile = -1;
     tiles.ForEach([&](const OutputTile& tile) {
+      if (kDepth > 1 && last_token_tile >= 0) {
+        loop_.PassUnusedStage(Part());
+        SyncThreads(kConsumerBarrier, kThreads);  // The last tile's partial sums have been read.
+      }
       // Two buffers, as a fast warp may start the next tile while a slow one still finishes.
       Factors& factors =
           reinterpret_cast<Factors*>(shared_ + WgmmaShared::kBarrierBytes)[warpgroup_ * 2 + turn];
       turn ^= 1;
       RequestColumns(tile, factors);
       if constexpr (Config::kTile.fused) {
-        PrepareTokens(tile, factors);
+        PrepareTokens(tile, /*are_resident=*/tile.token_tile == last_token_tile, factors);
       } else {
         RequestRowMultipliers(tile, factors);
       }
+      last_token_tile = tile.token_tile;
       loop_.Run(Part(), Parts());
       WaitForOwnCopies();
       if constexpr (kSwapped) {
@@ -123,9 +129,10 @@ class Consumer {
     }
   }
 
-  BLOCKGEMM_DEVICE void PrepareTokens(const OutputTile& tile, Factors& factors) const {
+  BLOCKGEMM_DEVICE void PrepareTokens(const OutputTile& tile, bool are_resident,
+                                      Factors& factors) const {
     const ResidentTokens<Config> resident(params_, shared_);
-    resident.template Prepare<kInput>(tile.tokens);
+    if (!are_resident) resident.template Prepare<kInput>(tile.tokens);
     if (Thread() < kTokens) factors.row_multipliers[Thread()] = resident.multipliers()[Thread()];
   }
 

@@ -65,6 +65,15 @@ class MainLoop {
     }
   }
 
+  // Between runs whose warpgroups split K. The last stage may have had no tile for this one, and
+  // must still be let go of.
+  BLOCKGEMM_DEVICE void PassUnusedStage(int first) {
+    if (k_tile_ - first >= k_tiles_) return;
+    ring_.WaitUntilFull();
+    stages_.Release(ring_);
+    ring_ = ring_.Next();
+  }
+
   // Where the next Run starts.
   BLOCKGEMM_DEVICE Ring<Config>& ring() { return ring_; }
 

@@ -23,7 +23,7 @@ struct Walk {
 
 struct WgmmaParams : MultiplyParams {
   bool weights_read_once;
-  bool persistent;     // A block takes many tiles, and finishes each from its registers.
+  bool persistent;     // A block takes many tiles.
   bool paired;         // Two blocks load their wide operand once for both.
   int k_split;         // Blocks that share K.
   void* exchange;      // If not null, they are no cluster, and each has a copy of its sums here.

@@ -64,9 +64,13 @@ WgmmaSchedule::WgmmaSchedule(const Device& device, const Variant& variant, const
                              const OperandCases& cases)
     : Schedule(variant, problem, cases.even, TileTokens(device, variant, problem, cases.even)) {
   const WgmmaTile& tile = kWgmmaTiles[variant.tile];
-  persistent = variant.parts == 1 && (cases.stored_columns >= 2 || tile.swapped);
   cluster = variant.paired ? 2 : variant.k_split;
   const int64_t work = token_tiles * (PairsRows(variant) ? CeilDiv(row_tiles, 2) : row_tiles);
+  // Whole sums leave from registers, for which the general epilogue is too long.
+  const bool in_registers = variant.parts == 1 && (cases.stored_columns >= 2 || tile.swapped);
+  const bool split_in_rounds =
+      tile.depth > 1 && tile.may_persist() && cluster == 1 && work > device.multiprocessors;
+  persistent = in_registers || split_in_rounds;
   // No more blocks than finish in as few rounds: a thin last round could not keep memory busy.
   const int64_t rounds = CeilDiv<int64_t>(work, device.multiprocessors / cluster);
   int64_t clusters = persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
@@ -97,7 +101,8 @@ void WgmmaSchedule::DivideShared(const Device& device, const Variant& variant,
   const auto resident_bytes = static_cast<int>(
       (tile.fused ? ResidentShared::Bytes(k_tiles, packing, variant.unit, tile_tokens) : 0) +
       (unsorted ? ResidentShared::GatedBytes(k_tiles) : 0));
-  const int sum_bytes = persistent ? 0 : PartialQuads(tile, tile.tokens, variant.k_split) * 16;
+  const int sum_bytes =
+      persistent && tile.depth == 1 ? 0 : PartialQuads(tile, tile.tokens, variant.k_split) * 16;
   const int weight_bytes = shared.x_scales - shared.blocks;
   const bool streams = tile.streams() && token_tiles <= problem.groups;
 
@@ -105,12 +110,13 @@ void WgmmaSchedule::DivideShared(const Device& device, const Variant& variant,
   if (streams && !alone) {
     most = std::min(most, std::max(kLeastStages, 1 + CeilDiv(kSharedRingBytes, weight_bytes)));
   }
-  // Partial sums with room of their own spare a barrier. Others replace the stages.
+  // Partial sums with room of their own spare a barrier. Others replace the stages, which a
+  // persistent block is already filling again.
   const int beside_sums = MostStages(device, shared, resident_bytes + sum_bytes);
   stages =
       static_cast<int>(std::clamp<int64_t>(CeilDiv(k_tiles, variant.parts) * block_tiles, 2, most));
-  const bool apart = (tile.tokens <= 32 || (alone && tile.streams())) &&
-                     beside_sums >= std::min(stages, kLeastStages);
+  const bool apart = persistent || ((tile.tokens <= 32 || (alone && tile.streams())) &&
+                                    beside_sums >= std::min(stages, kLeastStages));
   if (apart) stages = std::min(stages, beside_sums);
   stages_in_flight =
       streams && alone

@@ -38,6 +38,8 @@ struct WgmmaTile {
   }
   // With so few tokens, reading the weights is the limit.
   BLOCKGEMM_HOST_DEVICE constexpr bool streams() const { return tokens <= 64; }
+  // Warpgroups that split K can go on to another tile only if their sums fit beside the ring.
+  BLOCKGEMM_HOST_DEVICE constexpr bool may_persist() const { return depth == 1 || tokens <= 32; }
   // Sharing the wide operand with a second block pays only when it is very wide.
   BLOCKGEMM_HOST_DEVICE constexpr bool pairs() const { return width() > (swapped ? 64 : 128); }
   // Large accumulators need the registers of a whole producer warpgroup; otherwise two warps do.

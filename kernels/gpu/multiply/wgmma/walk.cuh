@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gpu/multiply/wgmma/params.h"
+#include "kernels/gpu/multiply/wgmma/routes.cuh"
 #include "kernels/gpu/steps/groups.cuh"
 #include "kernels/gpu/vendor/cuda/hopper.cuh"
 
@@ -50,7 +51,7 @@ class OutputTiles {
 #pragma unroll 1
     while (work_ < params_.walk.work) {
       visit(tile_);
-      if constexpr (Config::kTile.depth > 1) return;  // A block that splits K has one tile.
+      if constexpr (!Config::kTile.may_persist()) return;
       work_ += params_.walk.clusters;
       Seek();
     }
@@ -63,6 +64,7 @@ class OutputTiles {
 
   // Moves on to the first piece of work that has tokens.
   BLOCKGEMM_DEVICE void Seek() {
+    if (HasRoutes()) return SeekRoute();
     const Walk& walk = params_.walk;
 #pragma unroll 1
     for (; work_ < walk.work; work_ += walk.clusters) {
@@ -71,10 +73,21 @@ class OutputTiles {
       const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
       const int row_unit = within / width;
       const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
-      const Groups& groups = params_.prepare.groups;
-      const TokenTile tokens =
-          HasRoutes() ? RouteTile(groups, token_tile) : FindTokenTile(groups, token_tile);
+      const TokenTile tokens = FindTokenTile(params_.prepare.groups, token_tile);
       if (tokens.tokens > 0) return Place(row_unit, token_tile, tokens);
+    }
+  }
+
+  // Only the present routes' tiles are dealt out. A block may otherwise meet no other route than
+  // one that is absent, and idle throughout.
+  BLOCKGEMM_DEVICE void SeekRoute() {
+    if (work_ >= params_.walk.work) return;
+    const int routes = CountPresentRoutes(params_.prepare);
+    if (work_ < routes * params_.row_tiles) {
+      const int route = FindPresentRoute(params_.prepare, work_ % routes);
+      Place(work_ / routes, route, RouteTile(params_.prepare.groups, route));
+    } else {
+      work_ = params_.walk.work;
     }
   }
 
