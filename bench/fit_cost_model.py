@@ -26,8 +26,9 @@ FOLDERS = (".", "portable", "short_k", "wgmma")  # The families that single prod
 MODELS = [ROOT / "kernels/gpu/multiply" / folder / "cost.cc" for folder in FOLDERS]
 CONSTANT = re.compile(r"^constexpr double (k\w+) = ([\d.e-]+);", re.MULTILINE)
 CUDA_RUNTIME = ["-L/usr/local/cuda/lib64", "-lcudart_static"]
-# How far apart two estimates must be, in logarithm, before the choice between them is firm.
-SOFTNESS = 0.02
+# The fit goes from the times to the ranking. Each round has the weight of regret, and the softness:
+# how far apart two estimates must be, in logarithm, before the choice between them is firm.
+ROUNDS = ((0.0, 0.02), (1.0, 0.02), (3.0, 0.02), (8.0, 0.02), (20.0, 0.01), (30.0, 0.005))
 
 
 class Model:
@@ -122,20 +123,20 @@ def main() -> None:
     sweeps = Sweeps(model, arguments.sweeps)
     weight = 0.3 * np.exp(-3 * sweeps.excess)  # Slow tactics need only be known to be slow.
 
-    def residuals(logarithms: Floats, regret_weight: float) -> Floats:
+    def residuals(logarithms: Floats, regret_weight: float, softness: float) -> Floats:
         estimates = model.estimate(logarithms)
         return np.concatenate(
             [
                 weight * (estimates - sweeps.time),
-                regret_weight * sweeps.regret(estimates, SOFTNESS),
+                regret_weight * sweeps.regret(estimates, softness),
                 0.02 * (logarithms - model.start),
             ]
         )
 
     sweeps.report("Before", model.estimate(model.start))
     fitted = model.start
-    for regret_weight in (0.0, 1.0, 3.0, 8.0):  # Times first, and then the ranking.
-        fitted = least_squares(residuals, fitted, args=(regret_weight,), max_nfev=25).x
+    for settings in ROUNDS:
+        fitted = least_squares(residuals, fitted, args=settings, max_nfev=25).x
     sweeps.report("After", model.estimate(fitted))
     model.rewrite(fitted)
 

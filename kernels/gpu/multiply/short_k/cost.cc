@@ -11,16 +11,16 @@ namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
 // They are of a warp alone on its scheduler.
-constexpr double kShortStart = 1090;
-constexpr double kShortPerStrip = 61.6;
-constexpr double kShortPerOctet = 51.9;
-constexpr double kShortPerPairedOctet = 72.4;
-constexpr double kShortPerFloatOctet = 60;
-constexpr double kShortPerNvfp4Octet = 433;
-constexpr double kShortPerQuad = 22.2;
-constexpr double kShortSharing = 0.425;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 64.6;
-constexpr double kShortPerWeightByte = 0.000195;
+constexpr double kShortStart = 649;
+constexpr double kShortPerStrip = 166;
+constexpr double kShortPerOctet = 0.873;
+constexpr double kShortPerPairedOctet = 0.875;
+constexpr double kShortPerFloatOctet = 74.1;
+constexpr double kShortPerNvfp4Octet = 619;
+constexpr double kShortPerQuad = 18.8;
+constexpr double kShortSharing = 0.524;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 105;
+constexpr double kShortPerWeightByte = 0.000181;
 
 double QuantizeOctet(const Recipe& recipe) {
   if (!recipe.quantizes) return kShortPerOctet;

@@ -9,51 +9,54 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMemoryLatency = 15.9;
-constexpr double kRefillRate = 40.7;  // Of one stage.
-constexpr double kMemoryRate = 3570;
-constexpr double kMultiprocessorRate = 166;
-// Memory delivers less to a second and a third block that load the same weights, to clusters that
-// crowd onto part of the GPU, and to fewer multiprocessors.
-constexpr double kSlowerPerReader = 0.487;
-constexpr double kSlowerInLargeClusters = 0.0661;
-constexpr double kBusyShareExponent = 0.206;
+constexpr double kMemoryLatency = 3.15;
+constexpr double kRefillRate = 42.9;  // Of one stage.
+constexpr double kMemoryRate = 3620;
+constexpr double kMultiprocessorRate = 107;
+// Memory delivers less to a second and a third block that load the same weights, to waves of blocks
+// that each start with an empty ring, to fewer multiprocessors, and in short copies. Large stages
+// cost too, unless the tile is fused and has no X to wait for behind them.
+constexpr double kSlowerPerReader = 0.53;
+constexpr double kSlowerInWaves = 0.167;
+constexpr double kBusyShareExponent = 0.166;
+constexpr double kShortCopyBytes = 1930;
+constexpr double kSlowerPerStageByte = 0.000000709;
 
 // Of one 64-row block and tile of K.
 constexpr double kTensorPerTokenByte = 0.732;
-constexpr double kPromotePerToken = 0.185;
-constexpr double kPromotePairsPerToken = 0.00735;
-constexpr double kScalePerToken = 1.29;
-constexpr double kSwappedPerRow = 0.0017;
-constexpr double kFetch = 59.5;
-constexpr double kFetchUndecoded = 67.6;
-constexpr double kFold = 29;
-constexpr double kWidenFp4 = 114;
-constexpr double kWidenFp8 = 175;
-constexpr double kStageLatency = 2.5;
-constexpr double kChunkLatency = 2.07;
-constexpr double kScaleLatency = 27.5;
+constexpr double kPromotePerToken = 0.132;
+constexpr double kPromotePairsPerToken = 0.106;
+constexpr double kScalePerToken = 1.72;
+constexpr double kSwappedPerRow = 0.00224;
+constexpr double kFetch = 64.9;
+constexpr double kFetchUndecoded = 40.6;
+constexpr double kFold = 34.9;
+constexpr double kWidenFp4 = 87.9;
+constexpr double kWidenFp8 = 113;
+constexpr double kStageLatency = 2.28;
+constexpr double kChunkLatency = 2.13;
+constexpr double kScaleLatency = 25.7;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.0473;
-constexpr double kOrdinaryExposed = 0.651;
-constexpr double kFoldExposed = 52;
+constexpr double kLoneExposed = 0.0391;
+constexpr double kOrdinaryExposed = 0.732;
+constexpr double kFoldExposed = 20.4;
 
-constexpr double kWgmmaStart = 1480;
-constexpr double kWalkStart = 760;
-constexpr double kStorePerToken = 4.87;
-constexpr double kPartsStart = 19.3;
-constexpr double kPartsPerToken = 1.4;
-constexpr double kClusterStart = 11.3;
-constexpr double kClusterPerBlock = 81.8;
-constexpr double kClusterPerToken = 10.2;
-constexpr double kExchangeStart = 1450;
-constexpr double kExchangePerToken = 9.88;
-constexpr double kPairStart = 845;
-constexpr double kRingFills = 1950;
-constexpr double kResidentStart = 874;
-constexpr double kResidentPerTile = 29.9;
-constexpr double kResidentPerFp4Tile = 12;
+constexpr double kWgmmaStart = 924;
+constexpr double kWalkStart = 133;
+constexpr double kStorePerToken = 5.73;
+constexpr double kPartsStart = 494;
+constexpr double kPartsPerToken = 0.193;
+constexpr double kClusterStart = 4.12;
+constexpr double kClusterPerBlock = 91.8;
+constexpr double kClusterPerToken = 10;
+constexpr double kExchangeStart = 2080;
+constexpr double kExchangePerToken = 10.4;
+constexpr double kPairStart = 802;
+constexpr double kRingFills = 2420;
+constexpr double kResidentStart = 764;
+constexpr double kResidentPerTile = 38.3;
+constexpr double kResidentPerFp4Tile = 43.4;
 constexpr double kResidentPerFp8BlockTile = 11.2;
 
 // The time in which a fused wgmma block prepares its tokens.
@@ -83,9 +86,15 @@ double MemoryRate(const Device& device, const Variant& variant, const WgmmaSched
   const double busy_share = rounds.tiles / rounds.count / device.multiprocessors;
   const double readers =
       static_cast<double>(schedule.token_tiles) / static_cast<double>(problem.groups);
-  return kMemoryRate * std::pow(busy_share, kBusyShareExponent) /
-         (1 + kSlowerPerReader * std::min(readers - 1, 2.0)) /
-         (1 + (variant.k_split > 2 ? kSlowerInLargeClusters : 0));
+  const WgmmaTile& tile = kWgmmaTiles[variant.tile];
+  const double copy_bytes = tile.depth * LayoutOf(problem.shape).bytes();
+  const double short_copies = kShortCopyBytes / copy_bytes;
+  const double slowdown =
+      (1 + kSlowerPerReader * std::min(readers - 1, 2.0)) *
+      (1 + (rounds.count > 1 && !schedule.persistent ? kSlowerInWaves : 0)) *
+      (1 + short_copies * short_copies) *
+      (1 + (tile.fused ? 0 : kSlowerPerStageByte * copy_bytes * tile.row_groups));
+  return kMemoryRate * std::pow(busy_share, kBusyShareExponent) / slowdown;
 }
 
 Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule& schedule,
@@ -120,7 +129,9 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
   // While a fused block prepares, memory idles only once its ring is full.
   const double prepare = tile.fused ? ResidentTime(tile, schedule, problem.recipe) : 0;
   const double stalled = Overlap({prepare, kRingFills}) - kRingFills;
-  const double between_tiles = (schedule.persistent ? ends - kWgmmaStart : ends) + prepare;
+  const bool keeps_tokens = schedule.persistent && schedule.blocks % schedule.token_tiles == 0;
+  const double between_tiles =
+      (schedule.persistent ? ends - kWgmmaStart : ends) + (keeps_tokens ? 0 : prepare);
 
   const auto [usable, tiles, rounds] = Rounds(device, variant, schedule);
   const double multicast_bytes = variant.paired ? (tile.swapped ? weight_bytes : x_bytes) : 0;
