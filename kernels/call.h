@@ -51,6 +51,7 @@ struct Problem {
   // another kernel stands in for such a tactic, with the same bits.
   bool x_is_bf16 = true;
   bool converts_c = false;
+  int64_t routes = 0;  // In a layer: its rows, to which `m` adds a margin for uneven routing.
 
   bool operator==(const Problem&) const = default;
 };

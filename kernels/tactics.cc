@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/errors.h"
+#include "kernels/uneven.h"
 
 namespace blockgemm {
 namespace {
@@ -50,11 +51,10 @@ Problem FfnProblemOf(const Weight& weight, int64_t rows, int64_t experts,
                      Accumulation accumulation) {
   rows = std::max<int64_t>(rows, 1);
   experts = std::clamp<int64_t>(experts, 1, std::min(rows, weight.spec().shape.l));
-  // One standard deviation for each expert, if those past its first row fall at random.
-  const auto spread = static_cast<int64_t>(std::sqrt((rows - experts) * (experts - 1)));
   Problem problem = ProblemOf(weight, weight.spec().activation.recipe,
-                              std::min(rows + spread, kMaxM), experts, accumulation);
+                              RowsOfBusyGroups(rows, experts), experts, accumulation);
   problem.in_layer = true;
+  problem.routes = rows;
   return problem;
 }
 

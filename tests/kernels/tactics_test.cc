@@ -83,6 +83,7 @@ TEST(Tactics, ALayerPlansForItsBusierExperts) {
   const auto planned = [&](int64_t rows, int64_t experts) {
     const Problem problem = FfnProblemOf(*weight, rows, experts);
     EXPECT_TRUE(problem.in_layer);
+    EXPECT_EQ(problem.routes, std::max<int64_t>(rows, 1));
     return std::pair<int, int>(problem.m, problem.groups);
   };
   EXPECT_EQ(planned(0, 0), std::pair(1, 1));

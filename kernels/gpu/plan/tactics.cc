@@ -10,6 +10,7 @@
 #include "kernels/gpu/gemm.h"
 #include "kernels/gpu/layout/pack.h"
 #include "kernels/gpu/multiply/families.h"
+#include "kernels/uneven.h"
 
 namespace blockgemm::gpu {
 namespace {
@@ -75,8 +76,10 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
   const OperandCases cases = CasesOf(problem);
   Problem timed = problem;
   timed.m = std::max<int64_t>(problem.m, 1);  // The cost models divide by the work.
+  if (!problem.in_layer && HasUnevenGroups(timed))
+    timed.m = RowsOfBusyGroups(timed.m, timed.groups);
   Problem unsorted = problem;
-  unsorted.m = problem.groups;
+  unsorted.m = std::max(problem.routes, problem.groups);
   // Unsorted tactics come first, because a layer needs them in both its products or in neither.
   std::vector<std::tuple<bool, double, int>> ranking;
   std::vector<const Variant*> passed_over;

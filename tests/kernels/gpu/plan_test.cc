@@ -140,6 +140,17 @@ TEST(Plan, ALayerLeavesAFewRoutesUnsortedUnlessItMeasuresTheCall) {
   }
 }
 
+// A matrix with more rows than a tile holds is read twice.
+TEST(Plan, AStackOfUnevenGroupsGetsTilesForItsBusierOnes) {
+  const auto tile_tokens = [](int64_t m) {
+    const Problem problem = ProblemFor(ShapeOf(Format::kFp8Tensor, 4096, 7168, 8), m);
+    const gpu::Variant& choice = gpu::Variants()[gpu::Tactics(Hopper(), problem).front().id];
+    return choice.family->ScheduleOf(Hopper(), choice, problem, {}).tile_tokens;
+  };
+  EXPECT_EQ(tile_tokens(8 * 16), 16);
+  EXPECT_GT(tile_tokens(8 * 16 - 1), 16);
+}
+
 // The families' cost models are fitted apart, so refitting one can tip this choice.
 TEST(Plan, LayersOfRealModelsTakeTheExpertsFamily) {
   for (const Format format : {Format::kMxfp4, Format::kNvfp4, Format::kFp8Block, Format::kInt4}) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/gpu/multiply/cost.h"
+#include "kernels/uneven.h"
 
 namespace blockgemm::gpu {
 namespace {
@@ -129,7 +130,9 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
   // While a fused block prepares, memory idles only once its ring is full.
   const double prepare = tile.fused ? ResidentTime(tile, schedule, problem.recipe) : 0;
   const double stalled = Overlap({prepare, kRingFills}) - kRingFills;
-  const bool keeps_tokens = schedule.persistent && schedule.blocks % schedule.token_tiles == 0;
+  // Blocks take the tiles of tokens in turn, but uneven groups one after another.
+  const bool keeps_tokens = schedule.persistent && schedule.blocks % schedule.token_tiles == 0 &&
+                            (problem.in_layer || !HasUnevenGroups(problem));
   const double between_tiles =
       (schedule.persistent ? ends - kWgmmaStart : ends) + (keeps_tokens ? 0 : prepare);
 

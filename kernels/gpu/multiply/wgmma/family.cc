@@ -147,7 +147,9 @@ class Wgmma final : public Family {
   double EstimateNanoseconds(const Device& device, const Variant& variant,
                              const Problem& problem) const override {
     const OperandCases cases{.listed = problem.in_layer && variant.feed != Feed::kFused};
-    return WgmmaTime(device, variant, WgmmaSchedule(device, variant, problem, cases), problem);
+    Problem tiled = problem;
+    if (problem.in_layer && variant.feed == Feed::kFused) tiled.groups = problem.m;  // Unsorted.
+    return WgmmaTime(device, variant, WgmmaSchedule(device, variant, tiled, cases), problem);
   }
 
   const void* Kernel(const Variant& variant, Packing packing, InputCase input_case) const override {
