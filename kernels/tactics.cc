@@ -51,8 +51,9 @@ Problem FfnProblemOf(const Weight& weight, int64_t rows, int64_t experts,
                      Accumulation accumulation) {
   rows = std::max<int64_t>(rows, 1);
   experts = std::clamp<int64_t>(experts, 1, std::min(rows, weight.spec().shape.l));
-  Problem problem = ProblemOf(weight, weight.spec().activation.recipe,
-                              RowsOfBusyGroups(rows, experts), experts, accumulation);
+  Problem problem =
+      ProblemOf(weight, weight.spec().activation.recipe,
+                RowsOfBusyGroups(rows, experts, /*deviations=*/1), experts, accumulation);
   problem.in_layer = true;
   problem.routes = rows;
   return problem;

@@ -14,11 +14,13 @@ HIP_CHECK := $(CROSS_CHECK) gfx942,gfx950
 KERNEL_OBJECTS := kernels/CMakeFiles/blockgemm_kernels.dir
 NATIVE_OBJECTS = kernels/gpu/CMakeFiles/blockgemm_kernels_$(1).dir
 PORTABLE_SAMPLE := $(KERNEL_OBJECTS)/gpu/PortableKernel_Packing__kMxfp4_.cu.o
-CUDA_SAMPLE := $(PORTABLE_SAMPLE) \
+# These steps are nearest to spilling.
+TIGHT_SAMPLE := $(addprefix $(KERNEL_OBJECTS)/gpu/,load/pack.cu.o moe/gate.cu.o steps/rearrange.cu.o)
+CUDA_SAMPLE := $(PORTABLE_SAMPLE) $(TIGHT_SAMPLE) \
   $(call NATIVE_OBJECTS,sm_90a)/WgmmaKernel_Packing__kLiftedMxfp4__Unit__kE4M3_.cu.o \
   $(call NATIVE_OBJECTS,sm_100)/PortableKernel_Packing__kPlainNvfp4_.cu.o \
   $(call NATIVE_OBJECTS,sm_120)/ScaledKernel_Packing__kNvfp4__Unit__kE2M1_.cu.o
-HIP_SAMPLE := $(PORTABLE_SAMPLE) $(KERNEL_OBJECTS)/gpu/steps/prepare.cu.o \
+HIP_SAMPLE := $(PORTABLE_SAMPLE) $(TIGHT_SAMPLE) $(KERNEL_OBJECTS)/gpu/steps/prepare.cu.o \
   $(KERNEL_OBJECTS)/gpu/ScaledKernel_Packing__kMxfp4__Unit__kE2M1_.cu.o
 
 # The samples are named by path, and Ninja accepts any path that it once built. `cleandead` deletes

@@ -9,10 +9,10 @@
 
 namespace blockgemm {
 
-// The rows that `groups` matrices would have if each were a busy one: one standard deviation above
-// the mean, where the rows past a matrix's first fall at random.
-inline int64_t RowsOfBusyGroups(int64_t rows, int64_t groups) {
-  const auto spread = std::sqrt(std::max<int64_t>(rows - groups, 0) * (groups - 1));
+// The rows that `groups` matrices would have if each were some standard deviations above the mean,
+// where the rows past a matrix's first fall at random.
+inline int64_t RowsOfBusyGroups(int64_t rows, int64_t groups, int deviations) {
+  const double spread = deviations * std::sqrt(std::max<int64_t>(rows - groups, 0) * (groups - 1));
   return std::min(rows + static_cast<int64_t>(spread), kMaxM);
 }
 

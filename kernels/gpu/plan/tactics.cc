@@ -76,8 +76,9 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
   const OperandCases cases = CasesOf(problem);
   Problem timed = problem;
   timed.m = std::max<int64_t>(problem.m, 1);  // The cost models divide by the work.
+  // A matrix that overflows its tile is read twice, which costs far more than a tile too wide.
   if (!problem.in_layer && HasUnevenGroups(timed))
-    timed.m = RowsOfBusyGroups(timed.m, timed.groups);
+    timed.m = RowsOfBusyGroups(timed.m, timed.groups, /*deviations=*/2);
   Problem unsorted = problem;
   unsorted.m = std::max(problem.routes, problem.groups);
   // Unsorted tactics come first, because a layer needs them in both its products or in neither.

@@ -60,6 +60,10 @@ constexpr double kResidentPerTile = 38.3;
 constexpr double kResidentPerFp4Tile = 43.4;
 constexpr double kResidentPerFp8BlockTile = 11.2;
 
+// Of finding a tile's matrix. It is set by hand, from layers and uneven stacks, which the fit
+// omits.
+constexpr int kLookUp = 250;
+
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const WgmmaSchedule& schedule, const Recipe& recipe) {
   double per_tile = kResidentPerTile;
@@ -150,6 +154,7 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
       (kMemoryLatency + (x_bytes + weight_bytes) / kRefillRate) / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneExposed;
+  const double look_ups = problem.in_layer || HasUnevenGroups(problem) ? kLookUp * (rounds - 1) : 0;
   const double waves = std::ceil(rounds / resident);
   const double last_share =
       schedule.persistent ? 1 / waves : 1 - (waves - 1) * resident * usable / tiles;
@@ -157,7 +162,7 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
               steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2),
-          ends + stalled + (rounds > 1 ? kWalkStart : 0), 1 / waves, last_share};
+          ends + stalled + (rounds > 1 ? kWalkStart : 0) + look_ups, 1 / waves, last_share};
 }
 
 }  // namespace

@@ -27,6 +27,14 @@ int TileTokens(const Device& device, const Variant& variant, const Problem& prob
   return tile.tokens * (variant.paired && tile.swapped ? 2 : 1);
 }
 
+// No more than finish in as few rounds, since a thin last round could not keep memory busy. If they
+// are a multiple of the tiles of tokens, a fused block stays with one and prepares it only once.
+int64_t ClustersForEvenRounds(const WgmmaTile& tile, int64_t work, int64_t token_tiles, int room) {
+  const int64_t fewest = CeilDiv(work, CeilDiv<int64_t>(work, room));
+  const int64_t in_step = CeilDiv(fewest, token_tiles) * token_tiles;
+  return tile.fused && in_step <= room ? in_step : fewest;
+}
+
 }  // namespace
 
 // A cluster must lie within one group of 16 or 18 multiprocessors, which leaves some over.
@@ -71,10 +79,10 @@ WgmmaSchedule::WgmmaSchedule(const Device& device, const Variant& variant, const
   const bool split_in_rounds =
       tile.depth > 1 && tile.may_persist() && cluster == 1 && work > device.multiprocessors;
   persistent = in_registers || split_in_rounds;
-  // No more blocks than finish in as few rounds: a thin last round could not keep memory busy.
-  const int64_t rounds = CeilDiv<int64_t>(work, device.multiprocessors / cluster);
-  int64_t clusters = persistent ? std::min<int64_t>(work, device.multiprocessors / cluster) : work;
-  if (persistent && cases.even && rounds > 1) clusters = CeilDiv(work, rounds);
+  const int room = device.multiprocessors / cluster;
+  int64_t clusters = work;
+  if (persistent && work > room)
+    clusters = cases.even ? ClustersForEvenRounds(tile, work, token_tiles, room) : room;
   blocks = clusters * cluster;
   threads = tile.threads();
   if (!tile.fused)

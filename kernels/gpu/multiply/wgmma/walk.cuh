@@ -40,6 +40,7 @@ class OutputTiles {
       if (HasRoutes() && tile_.tokens.tokens == 0) work_ = params.walk.work;
     } else {
       AwaitTiles(params);
+      if (HasRoutes()) present_routes_ = CountPresentRoutes(params.prepare);
       // Not %clusterid, which is assembled as a float32 product and fails past 12 million blocks.
       work_ = static_cast<int>(blockIdx.x) / params.walk.cluster_blocks;
       Seek();
@@ -64,7 +65,7 @@ class OutputTiles {
 
   // Moves on to the first piece of work that has tokens.
   BLOCKGEMM_DEVICE void Seek() {
-    if (HasRoutes()) return SeekRoute();
+    if (HasRoutes() && present_routes_ < params_.prepare.m) return SeekPresentRoute();
     const Walk& walk = params_.walk;
 #pragma unroll 1
     for (; work_ < walk.work; work_ += walk.clusters) {
@@ -73,19 +74,19 @@ class OutputTiles {
       const Divisor width = band == walk.last_band ? walk.last_band_tiles : walk.band_tiles;
       const int row_unit = within / width;
       const int token_tile = band * walk.band_tiles.value() + within - row_unit * width.value();
-      const TokenTile tokens = FindTokenTile(params_.prepare.groups, token_tile);
+      const Groups& groups = params_.prepare.groups;
+      const TokenTile tokens =
+          HasRoutes() ? RouteTile(groups, token_tile) : FindTokenTile(groups, token_tile);
       if (tokens.tokens > 0) return Place(row_unit, token_tile, tokens);
     }
   }
 
   // Only the present routes' tiles are dealt out. A block may otherwise meet no other route than
   // one that is absent, and idle throughout.
-  BLOCKGEMM_DEVICE void SeekRoute() {
-    if (work_ >= params_.walk.work) return;
-    const int routes = CountPresentRoutes(params_.prepare);
-    if (work_ < routes * params_.row_tiles) {
-      const int route = FindPresentRoute(params_.prepare, work_ % routes);
-      Place(work_ / routes, route, RouteTile(params_.prepare.groups, route));
+  BLOCKGEMM_DEVICE void SeekPresentRoute() {
+    if (work_ < present_routes_ * params_.row_tiles) {
+      const int route = FindPresentRoute(params_.prepare, work_ % present_routes_);
+      Place(work_ / present_routes_, route, RouteTile(params_.prepare.groups, route));
     } else {
       work_ = params_.walk.work;
     }
@@ -105,6 +106,7 @@ class OutputTiles {
 
   const WgmmaParams& params_;
   int work_ = 0;
+  int present_routes_ = 0;
   OutputTile tile_;
 };
 
