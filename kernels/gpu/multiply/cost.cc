@@ -7,12 +7,12 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kLaunch = 342;
-constexpr double kPrepareLaunch = 940;
-constexpr double kPreparePerLateTile = 6.13;  // Of a row that is too long for its registers.
-constexpr double kPreparePerByte = 0.000173;
-constexpr double kL2Rate = 13900;
-constexpr double kL2PerByte = 0.00000439;  // Its traffic takes power from the tensor cores.
+constexpr double kLaunch = 120;
+constexpr double kPrepareLaunch = 943;
+constexpr double kPreparePerLateTile = 5.15;  // Of a row that is too long for its registers.
+constexpr double kPreparePerByte = 0.000145;
+constexpr double kL2Rate = 11600;
+constexpr double kL2PerByte = 0.00000322;  // Its traffic takes power from the tensor cores.
 
 }  // namespace
 

@@ -10,17 +10,17 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMmaMemoryRate = 2650;
-constexpr double kMmaStart = 2260;
-constexpr double kMmaWiden = 77.6;
-constexpr double kMmaPerToken = 1.53;
-constexpr double kMmaLatency = 359;
-constexpr double kMmaMultiprocessorRate = 25.6;
-constexpr double kMmaPerPart = 0.488;
-constexpr double kFusedStart = 0.897;
-constexpr double kFusedPerTile = 0.421;
-constexpr double kFusedPerTurn = 127;
-constexpr double kFusedFp8Block = 12.1;
+constexpr double kMmaMemoryRate = 2640;
+constexpr double kMmaStart = 2710;
+constexpr double kMmaWiden = 149;
+constexpr double kMmaPerToken = 0.0743;
+constexpr double kMmaLatency = 397;
+constexpr double kMmaMultiprocessorRate = 28.4;
+constexpr double kMmaPerPart = 0.342;
+constexpr double kFusedStart = 1.06;
+constexpr double kFusedPerTile = 0.324;
+constexpr double kFusedPerTurn = 100;
+constexpr double kFusedFp8Block = 14;
 
 Load PortableLoad(const Device& device, const Variant& variant, const Schedule& schedule,
                   const Problem& problem) {

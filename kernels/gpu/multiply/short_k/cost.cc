@@ -11,16 +11,16 @@ namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
 // They are of a warp alone on its scheduler.
-constexpr double kShortStart = 649;
-constexpr double kShortPerStrip = 166;
-constexpr double kShortPerOctet = 0.873;
-constexpr double kShortPerPairedOctet = 0.875;
-constexpr double kShortPerFloatOctet = 74.1;
-constexpr double kShortPerNvfp4Octet = 619;
-constexpr double kShortPerQuad = 18.8;
-constexpr double kShortSharing = 0.524;  // What a second warp adds.
-constexpr double kShortMultiprocessorRate = 105;
-constexpr double kShortPerWeightByte = 0.000181;
+constexpr double kShortStart = 640;
+constexpr double kShortPerStrip = 180;
+constexpr double kShortPerOctet = 7.36;
+constexpr double kShortPerPairedOctet = 7.01;
+constexpr double kShortPerFloatOctet = 87.6;
+constexpr double kShortPerNvfp4Octet = 682;
+constexpr double kShortPerQuad = 11.9;
+constexpr double kShortSharing = 0.463;  // What a second warp adds.
+constexpr double kShortMultiprocessorRate = 93.2;
+constexpr double kShortPerWeightByte = 0.000198;
 
 double QuantizeOctet(const Recipe& recipe) {
   if (!recipe.quantizes) return kShortPerOctet;

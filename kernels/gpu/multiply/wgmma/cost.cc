@@ -10,55 +10,55 @@ namespace blockgemm::gpu {
 namespace {
 
 // Nanoseconds, or bytes per nanosecond. bench/fit_cost_model.py fits them to sweeps on an H100.
-constexpr double kMemoryLatency = 3.15;
-constexpr double kRefillRate = 42.9;  // Of one stage.
-constexpr double kMemoryRate = 3620;
-constexpr double kMultiprocessorRate = 107;
+constexpr double kMemoryLatency = 17.9;
+constexpr double kRefillRate = 43;  // Of one stage.
+constexpr double kMemoryRate = 3730;
+constexpr double kMultiprocessorRate = 144;
 // Memory delivers less to a second and a third block that load the same weights, to waves of blocks
 // that each start with an empty ring, to fewer multiprocessors, and in short copies. Large stages
 // cost too, unless the tile is fused and has no X to wait for behind them.
-constexpr double kSlowerPerReader = 0.53;
-constexpr double kSlowerInWaves = 0.167;
-constexpr double kBusyShareExponent = 0.166;
-constexpr double kShortCopyBytes = 1930;
-constexpr double kSlowerPerStageByte = 0.000000709;
+constexpr double kSlowerPerReader = 0.427;
+constexpr double kSlowerInWaves = 0.186;
+constexpr double kBusyShareExponent = 0.284;
+constexpr double kShortCopyBytes = 2140;
+constexpr double kSlowerPerStageByte = 0.00000133;
 
 // Of one 64-row block and tile of K.
-constexpr double kTensorPerTokenByte = 0.732;
-constexpr double kPromotePerToken = 0.132;
-constexpr double kPromotePairsPerToken = 0.106;
-constexpr double kScalePerToken = 1.72;
-constexpr double kSwappedPerRow = 0.00224;
-constexpr double kFetch = 64.9;
-constexpr double kFetchUndecoded = 40.6;
-constexpr double kFold = 34.9;
-constexpr double kWidenFp4 = 87.9;
-constexpr double kWidenFp8 = 113;
-constexpr double kStageLatency = 2.28;
-constexpr double kChunkLatency = 2.13;
-constexpr double kScaleLatency = 25.7;
+constexpr double kTensorPerTokenByte = 0.736;
+constexpr double kPromotePerToken = 0.0976;
+constexpr double kPromotePairsPerToken = 0.00755;
+constexpr double kScalePerToken = 1.38;
+constexpr double kSwappedPerRow = 0.00168;
+constexpr double kFetch = 50.6;
+constexpr double kFetchUndecoded = 52.1;
+constexpr double kFold = 29;
+constexpr double kWidenFp4 = 105;
+constexpr double kWidenFp8 = 127;
+constexpr double kStageLatency = 2.5;
+constexpr double kChunkLatency = 2.07;
+constexpr double kScaleLatency = 27.5;
 // The share of ordinary instructions that the tensor cores do not hide: from one warp, and from
 // all.
-constexpr double kLoneExposed = 0.0391;
-constexpr double kOrdinaryExposed = 0.732;
-constexpr double kFoldExposed = 20.4;
+constexpr double kLoneExposed = 0.0472;
+constexpr double kOrdinaryExposed = 0.844;
+constexpr double kFoldExposed = 38.7;
 
-constexpr double kWgmmaStart = 924;
-constexpr double kWalkStart = 133;
-constexpr double kStorePerToken = 5.73;
-constexpr double kPartsStart = 494;
-constexpr double kPartsPerToken = 0.193;
-constexpr double kClusterStart = 4.12;
-constexpr double kClusterPerBlock = 91.8;
-constexpr double kClusterPerToken = 10;
-constexpr double kExchangeStart = 2080;
-constexpr double kExchangePerToken = 10.4;
-constexpr double kPairStart = 802;
-constexpr double kRingFills = 2420;
-constexpr double kResidentStart = 764;
-constexpr double kResidentPerTile = 38.3;
-constexpr double kResidentPerFp4Tile = 43.4;
-constexpr double kResidentPerFp8BlockTile = 11.2;
+constexpr double kWgmmaStart = 1050;
+constexpr double kWalkStart = 165;
+constexpr double kStorePerToken = 6.53;
+constexpr double kPartsStart = 506;
+constexpr double kPartsPerToken = 0.536;
+constexpr double kClusterStart = 11.4;
+constexpr double kClusterPerBlock = 117;
+constexpr double kClusterPerToken = 7.9;
+constexpr double kExchangeStart = 1490;
+constexpr double kExchangePerToken = 12.8;
+constexpr double kPairStart = 798;
+constexpr double kRingFills = 1890;
+constexpr double kResidentStart = 791;
+constexpr double kResidentPerTile = 34.5;
+constexpr double kResidentPerFp4Tile = 37.7;
+constexpr double kResidentPerFp8BlockTile = 10.6;
 
 // Of finding a tile's matrix. It is set by hand, from layers and uneven stacks, which the fit
 // omits.
