@@ -60,9 +60,15 @@ constexpr double kResidentPerTile = 34.5;
 constexpr double kResidentPerFp4Tile = 37.7;
 constexpr double kResidentPerFp8BlockTile = 10.6;
 
-// Of finding a tile's matrix. It is set by hand, from layers and uneven stacks, which the fit
-// omits.
-constexpr int kLookUp = 250;
+// Set by hand, from layers and uneven stacks, which the fit omits.
+constexpr int kLookUp = 250;      // Of a tile's matrix.
+constexpr int kNoPrefetch = 700;  // Only in one round does a layer ask for its next weights.
+
+double RoutingTime(const Variant& variant, const Problem& problem, double rounds) {
+  if (rounds == 1 || !(problem.in_layer || HasUnevenGroups(problem))) return 0;
+  const bool unsorted = problem.in_layer && variant.feed == Feed::kFused;
+  return kLookUp * (rounds - 1) + (unsorted ? kNoPrefetch : 0);
+}
 
 // The time in which a fused wgmma block prepares its tokens.
 double ResidentTime(const WgmmaTile& tile, const WgmmaSchedule& schedule, const Recipe& recipe) {
@@ -154,7 +160,6 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
       (kMemoryLatency + (x_bytes + weight_bytes) / kRefillRate) / (schedule.stages - 1);
   const double latency = kStageLatency + kChunkLatency * tile.chunks +
                          (scales_by_token ? kScaleLatency : 0) + tensor + ordinary * kLoneExposed;
-  const double look_ups = problem.in_layer || HasUnevenGroups(problem) ? kLookUp * (rounds - 1) : 0;
   const double waves = std::ceil(rounds / resident);
   const double last_share =
       schedule.persistent ? 1 / waves : 1 - (waves - 1) * resident * usable / tiles;
@@ -162,7 +167,8 @@ Load WgmmaLoad(const Device& device, const Variant& variant, const WgmmaSchedule
               steps * TimeOfBlocks(rounds, resident, throughput, Overlap({latency, refill})) +
               (waves - 1) * between_tiles,
           tiles * steps * (weight_bytes + x_bytes - multicast_bytes / 2),
-          ends + stalled + (rounds > 1 ? kWalkStart : 0) + look_ups, 1 / waves, last_share};
+          ends + stalled + (rounds > 1 ? kWalkStart : 0) + RoutingTime(variant, problem, rounds),
+          1 / waves, last_share};
 }
 
 }  // namespace
