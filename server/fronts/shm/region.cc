@@ -121,9 +121,9 @@ void Region::Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outc
   output_bytes_ = 0;
   absl::StatusOr<std::unique_ptr<Call>> call = OrUnavailable([&] { return Admit(engine); });
   if (!call.ok()) {
-    Answer(call.status());
     // This is how a client learns the size of Y. It makes the call again, with more room.
     if (output_bytes_ == 0) outcomes.Count(call.status().code());
+    Answer(call.status());
     return;
   }
   call_ = *std::move(call);
@@ -133,8 +133,8 @@ void Region::Accept(Engine& engine, Scheduler::Waiter& waiter, CodeCounter& outc
 void Region::AnswerIfFinished(Engine& engine, CodeCounter& outcomes) {
   if (!busy() || !call_->finished) return;
   if (stopped_ && absl::IsCancelled(call_->status)) call_->status = StoppingError();
+  outcomes.Count(call_->status.code());  // First, so that a caller's next scrape shows its call.
   Answer(call_->status);
-  outcomes.Count(call_->status.code());
   engine.Record(*call_);
   call_.reset();
 }
