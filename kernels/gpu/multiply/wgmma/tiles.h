@@ -144,7 +144,8 @@ struct WgmmaShared {
 struct ResidentShared {
   static constexpr int kMultipliers = 16 * 4;
   static constexpr int kBlockScales = 128;
-  static constexpr int kSlack = 128;  // wgmma reads eight tokens, however few there are.
+  // wgmma reads eight tokens, however few there are, and memcheck takes them for one run of bytes.
+  static constexpr int kSlack = 256;
 
   BLOCKGEMM_HOST_DEVICE static constexpr int Values(int k_tiles, Packing packing) {
     return kBlockScales + (LayoutOf(packing).float_scale ? k_tiles * 8 * 4 : 0);
