@@ -168,6 +168,16 @@ TEST(Plan, LayersOfRealModelsTakeTheExpertsFamily) {
   }
 }
 
+// Tensor parallelism leaves the second product two tiles of K, and 4-bit tiles then take less time
+// to read than to claim.
+TEST(Plan, ALayerInDecodeDoesNotClaimTinyTiles) {
+  for (const Format format : {Format::kNvfp4, Format::kInt4}) {
+    Problem problem = ProblemFor(ShapeOf(format, 7168, 256, 256), 1024);
+    problem.in_layer = true;
+    EXPECT_EQ(gpu::Tactics(Hopper(), problem).front().family, "wgmma") << NameOf(format);
+  }
+}
+
 TEST(Plan, AFusedLayerNeedsNoRoomBetweenItsProducts) {
   const auto spec_of = [](int64_t n, int64_t k) {
     return Must(ResolveWeightSpec({.shape = ShapeOf(Format::kFp8Block, n, k, 32)}));

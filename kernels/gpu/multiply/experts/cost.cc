@@ -12,7 +12,8 @@ namespace {
 // Nanoseconds, or bytes per nanosecond, from sweeps of bench/layers.csv on an H100.
 constexpr double kStart = 5000;
 constexpr double kMemoryRate = 3100;
-constexpr double kBetweenTiles = 500;
+// Claiming a tile, looking it up and finishing it. Only a very short K fails to hide that.
+constexpr double kBetweenTiles = 2500;
 // Of one 64-row block and tile of K.
 constexpr double kSwappedPerToken = 1.8;
 constexpr double kTensorPerTokenByte = 1.15;
