@@ -20,11 +20,17 @@ bool IsValid(const Device& device, const Variant& variant, const Problem& proble
          variant.family->Supports(device, variant, problem);
 }
 
-// Up to here, launches that sort and gate cost more than the experts that are read twice. A layer's
-// `m` has a margin for uneven routing, so it overstates how many those are.
-bool HasFewRoutes(const Problem& problem) {
-  constexpr int kMostRows = 48;
-  return problem.in_layer && problem.m <= kMostRows && problem.m * 4 <= problem.groups * 7;
+int64_t RoutesOf(const Problem& problem) {
+  return std::max(problem.routes > 0 ? problem.routes : problem.m, problem.groups);
+}
+
+// Whether launches that sort and gate would cost more than they save. Without them a shared expert
+// is read twice, and each route gets equally many multiprocessors, which leaves the remainder idle.
+bool HasFewRoutes(const Device& device, const Problem& problem) {
+  const int64_t routes = RoutesOf(problem);
+  const bool seldom_share = routes * 4 < problem.groups * 5;
+  const bool few_idle = device.multiprocessors % routes * 5 <= device.multiprocessors;
+  return problem.in_layer && seldom_share && few_idle;
 }
 
 // A layer that sorts prepares X itself, and only such a layer lists tiles to gather.
@@ -80,7 +86,7 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
   if (!problem.in_layer && HasUnevenGroups(timed))
     timed.m = RowsOfBusyGroups(timed.m, timed.groups, /*deviations=*/2);
   Problem unsorted = problem;
-  unsorted.m = std::max(problem.routes, problem.groups);
+  unsorted.m = RoutesOf(problem);
   // Unsorted tactics come first, because a layer needs them in both its products or in neither.
   std::vector<std::tuple<bool, double, int>> ranking;
   std::vector<const Variant*> passed_over;
@@ -88,7 +94,7 @@ std::vector<Tactic> Tactics(const Device& device, const Problem& problem) {
     const Variant& variant = Variants()[id];
     if (!IsValid(device, variant, problem)) continue;
     const Family& family = *variant.family;
-    if (HasFewRoutes(problem) && RunsUnsorted(device, variant, problem)) {
+    if (HasFewRoutes(device, problem) && RunsUnsorted(device, variant, problem)) {
       ranking.emplace_back(false, family.EstimateNanoseconds(device, variant, unsorted), id);
     } else if (!FeedSuits(variant, problem.in_layer)) {
       continue;

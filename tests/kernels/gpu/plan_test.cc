@@ -14,6 +14,7 @@
 #include "kernels/gpu/steps/divisor.h"
 #include "kernels/source.h"
 #include "kernels/tactics.h"
+#include "kernels/uneven.h"
 #include "tests/support/operands.h"
 #include "tests/support/status.h"
 
@@ -138,6 +139,27 @@ TEST(Plan, ALayerLeavesAFewRoutesUnsortedUnlessItMeasuresTheCall) {
         choice.family->ScheduleOf(Hopper(), choice, problem, {.unsorted = true});
     EXPECT_LE(schedule.shared_bytes, Hopper().shared_bytes_per_block) << choice.name;
   }
+}
+
+TEST(Plan, RoutesStayUnsortedIfFewShareAnExpertAndFewMultiprocessorsIdle) {
+  const auto is_unsorted = [](int64_t routes, int64_t experts) {
+    std::set<bool> of_both_products;
+    for (const auto& [n, k] : {std::pair(512, 7168), {7168, 256}}) {
+      Problem problem = ProblemFor(ShapeOf(Format::kFp8Block, n, k, 256),
+                                   RowsOfBusyGroups(routes, experts, /*deviations=*/1));
+      problem.groups = experts;
+      problem.routes = routes;
+      problem.in_layer = true;
+      of_both_products.insert(gpu::Tactics(Hopper(), problem).front().name.ends_with("_fused"));
+    }
+    EXPECT_EQ(of_both_products.size(), 1);
+    return of_both_products.contains(true);
+  };
+  for (int64_t routes = 1; routes <= 33; ++routes) EXPECT_TRUE(is_unsorted(routes, routes));
+  EXPECT_TRUE(is_unsorted(64, 57));
+  EXPECT_FALSE(is_unsorted(64, 32));
+  EXPECT_FALSE(is_unsorted(96, 96));  // 36 of 132 multiprocessors would idle.
+  EXPECT_FALSE(is_unsorted(256, 256));
 }
 
 // A matrix with more rows than a tile holds is read twice.
