@@ -9,11 +9,14 @@
 namespace blockgemm::gpu {
 namespace {
 
-// Nanoseconds, or bytes per nanosecond, from sweeps of bench/layers.csv on an H100.
+// Nanoseconds, or bytes per nanosecond, from sweeps of bench/layers.csv and shards.csv on an H100.
 constexpr double kStart = 5000;
 constexpr double kMemoryRate = 3100;
-// Claiming a tile, looking it up and finishing it. Only a very short K fails to hide that.
-constexpr double kBetweenTiles = 2500;
+constexpr double kBetweenTiles = 500;
+// However short K is, a block must claim each tile and look it up. Its first tiles do not count,
+// since they start while the kernel before still runs. Both are set for the ranking, not timed.
+constexpr double kLeastPerTile = 3800;
+constexpr double kEarlyTiles = 8;
 // Of one 64-row block and tile of K.
 constexpr double kSwappedPerToken = 1.8;
 constexpr double kTensorPerTokenByte = 1.15;
@@ -56,10 +59,11 @@ double ExpertsTime(const Device& device, const Variant& variant, const Problem& 
   const double rounds = std::ceil(tiles / device.multiprocessors);
   const double busiest = TimeOfBlocks(rounds, tile.resident, k_tiles * tile.blocks * block,
                                       k_tiles * kLatency + kBetweenTiles);
+  const double claiming = std::max(rounds / tile.resident - kEarlyTiles, 0.0) * kLeastPerTile;
   const double bytes = experts * row_blocks * k_tiles * LayoutOf(problem.shape).bytes();
   const bool may_hand_over = problem.groups > 1 && problem.shape.format == Format::kFp8Block;
   return kStart - (may_hand_over ? kSavedByHandover : 0) +
-         kNetOfSavedSteps * Overlap({bytes / kMemoryRate, busiest});
+         kNetOfSavedSteps * Overlap({bytes / kMemoryRate, busiest, claiming});
 }
 
 }  // namespace blockgemm::gpu
